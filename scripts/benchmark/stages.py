@@ -82,7 +82,9 @@ def combine(shape: str, tokens: int) -> dict[str, float]:
 
     _check(forward(inputs[0])[-64:], (inputs[0][rows[-64:]] * weights[-64:, :, None]).sum(1))
     us = harness.graph_us(forward, inputs)
-    copy_us = harness.graph_us(lambda x: x.flatten()[: tokens * (k + 1) * hidden // 2].clone(), inputs)
+    halves = [x.flatten()[: tokens * (k + 1) * hidden // 2] for x in inputs]
+    # At some sizes the driver's copy is a third slower than a kernel that moves the same bytes.
+    copy_us = min(harness.graph_us(copy, halves) for copy in (torch.clone, torch.neg))
     return {"us": round(us, 1), "copy_us": round(copy_us, 1), "of_copy_rate": round(copy_us / us, 3)}
 
 
