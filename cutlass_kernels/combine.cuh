@@ -1,14 +1,15 @@
 // y[t] = sum over j of weights[t, j] * (x[rows[t, j]] + bias[ids[t, j]]), plus sigmoid(gate[t]) * shared[t].
 //
 // A block takes a span of one token's columns, and a thread kVectors vectors of kWidth values, with the loads of kBatch
-// slots in flight. The sum is fp32, in slot order with the shared expert last, and is rounded once. A slot whose row
-// lies outside x is skipped, whatever its weight.
+// slots in flight. Lane j of each warp reads the j-th of those slots for all. The sum is fp32, in slot order with the
+// shared expert last, and is rounded once. A slot whose row lies outside x is skipped, whatever its weight.
 //
 // After the stream kernel it reads rows and weights as soon as they are `ready`, and waits for that kernel's end only
 // before it reads x.
 #pragma once
 
 #include "common/grid.cuh"
+#include "common/lanes.cuh"
 
 namespace moe {
 
@@ -52,16 +53,15 @@ struct Combine {
 
     float sums[C::kVectors][C::kWidth] = {};
     for (int start = 0; start < args.top_k; start += C::kBatch) {
-      const i64 slot = i64(token) * args.top_k + start;
+      const bool live = lane_index() < min(C::kBatch, args.top_k - start);
+      const i64 slot = i64(token) * args.top_k + start + lane_index();
+      const float given = live ? load_float(args.weights, slot, args.weights_dtype) : 0.0f;
+      const int row = live ? load_index(args.rows, slot, args.rows_dtype, args.x_rows) : -1;
+      const int expert = C::kBias && row >= 0 ? load_index(args.ids, slot, args.ids_dtype, args.experts) : -1;
       int rows[C::kBatch];
-      float weights[C::kBatch];
       Vector loaded[C::kBatch][C::kVectors];
 #pragma unroll
-      for (int j = 0; j < C::kBatch; ++j) {
-        const bool live = start + j < args.top_k;
-        rows[j] = live ? load_index(args.rows, slot + j, args.rows_dtype, args.x_rows) : -1;
-        weights[j] = live ? load_float(args.weights, slot + j, args.weights_dtype) : 0.0f;
-      }
+      for (int j = 0; j < C::kBatch; ++j) rows[j] = __shfl_sync(kAllLanes, row, j);
       wait_for_previous_kernel();
 #pragma unroll
       for (int j = 0; j < C::kBatch; ++j) {
@@ -70,12 +70,12 @@ struct Combine {
       }
 #pragma unroll
       for (int j = 0; j < C::kBatch; ++j) {
-        const float weight = rows[j] >= 0 ? weights[j] : 0.0f;
-        const int expert = C::kBias && rows[j] >= 0 ? load_index(args.ids, slot + j, args.ids_dtype, args.experts) : -1;
+        const float weight = __shfl_sync(kAllLanes, row >= 0 ? given : 0.0f, j);
+        const int bias_row = C::kBias ? __shfl_sync(kAllLanes, expert, j) : -1;
 #pragma unroll
         for (int v = 0; v < C::kVectors; ++v) {
           add(sums[v], weight, loaded[j][v]);
-          if constexpr (C::kBias) add(sums[v], weight, load(args.bias, expert, v));
+          if constexpr (C::kBias) add(sums[v], weight, load(args.bias, bias_row, v));
         }
       }
     }
