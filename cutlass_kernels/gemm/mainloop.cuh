@@ -91,7 +91,6 @@ struct Mainloop {
         } else {
           add_expanded(pipe, cursor.index, consumer, sums);
         }
-        __syncwarp();
         pipe.release(cursor.index);
         cursor.advance();
       } while (++step < work.steps);

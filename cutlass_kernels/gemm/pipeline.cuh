@@ -71,7 +71,7 @@ struct Pipeline {
     for (int i = 0; i < C::kStages; ++i) {
       Barrier::init(&full[i], (kHopper && !C::kPaced) + 32 * kWeightsByCopy + (C::kGather ? 32 * kTokenWarps : 1));
       if constexpr (C::kPaced) Barrier::init(&landed[i], 1);
-      Barrier::init(&empty[i], 4 * C::kConsumers * C::kCluster);
+      Barrier::init(&empty[i], 4 * C::kConsumers * (32 + (C::kCluster > 1 ? C::kCluster : 0)));
     }
     for (int i = 0; i < kQueueSize; ++i) {
       Barrier::init(&queue_full[i], 1);
@@ -119,14 +119,14 @@ struct Pipeline {
     wait(full[cursor.index], cursor.phase);
   }
 
-  // A consumer warp is done with a stage. Each block of the cluster writes weights into it, so each is told.
+  // A consumer warp is done with a stage. Each block of the cluster writes weights into it, so each is told. Here every
+  // lane arrives: racecheck does not let one lane's arrival stand for its warp's reads.
   MOE_DEVICE void release(int stage) {
     if constexpr (C::kCluster > 1) {
-      asm volatile("" ::: "memory");
+      __syncwarp();
       Barrier::arrive(&empty[stage], lane_index(), lane_index() < C::kCluster);
-    } else if (lane_index() == 0) {
-      arrive(empty[stage]);
     }
+    arrive(empty[stage]);
   }
 };
 
