@@ -55,8 +55,15 @@ struct TileGemm {
     return args.offsets ? clamp(args.offsets[min(expert, args.experts)], 0, args.rows) : expert > 0 ? args.rows : 0;
   }
 
+  // Neighbouring clusters share a path to L2. So the even ones take the first tiles, which spreads a wave that is
+  // short.
+  static MOE_DEVICE int first_tile() {
+    const int cluster = blockIdx.x / C::kCluster, clusters = gridDim.x / C::kCluster;
+    return cluster % 2 * ceil_div(clusters, 2) + cluster / 2;
+  }
+
   MOE_DEVICE int claim() {
-    if (first_expert < 0) return blockIdx.x / C::kCluster;
+    if (first_expert < 0) return first_tile();
     int tile = 0;
     if (C::kCluster == 1 || cute::block_rank_in_cluster() == 0) {
       if (lane_index() == 0) tile = gridDim.x / C::kCluster + atomicAdd(args.claimed, 1);
