@@ -14,7 +14,7 @@ from moe_layer.errors import CheckpointError, InputError
 PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit on a header
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.safetensors)", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.safetensors)", re.ASCII | re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 
 
