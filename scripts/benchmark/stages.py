@@ -1,6 +1,7 @@
 """Single stages, each timed beside what it replaces. A wrong result raises."""
 
 from functools import partial
+from statistics import mean
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from moe_layer import RouterConfig, ops
 from scripts.benchmark import harness
 from scripts.benchmark.harness import SHAPES, Forward
 from scripts.benchmark.shared import GROUPS, SCALE, TOP_GROUPS, grouped_top_k
+
+# A call this long meets the card's power limit, under which one side's time varies by 6% from round to round.
+_LONG_US, _MORE_ROUNDS = 5000, 7
 
 
 def _draw(*shape: int, count: int = 4, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
@@ -26,7 +30,10 @@ def _check(got: Tensor, want: Tensor) -> None:
 
 def _beside(ours: Forward, name: str, other: Forward, inputs: list[Tensor]) -> dict[str, float]:
     _check(ours(inputs[0]), other(inputs[0]))
-    us, other_us = harness.graph_us(ours, inputs), harness.graph_us(other, inputs)
+    rounds = [[harness.graph_us(side, inputs) for side in (ours, other)]]
+    if max(rounds[0]) > _LONG_US:
+        rounds += [[harness.graph_us(side, inputs) for side in (ours, other)] for _ in range(_MORE_ROUNDS)]
+    us, other_us = map(mean, zip(*rounds, strict=True))
     return {"us": round(us, 2), f"{name}_us": round(other_us, 2), "speedup": round(other_us / us, 2)}
 
 
