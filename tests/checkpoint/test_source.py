@@ -84,7 +84,7 @@ def test_a_missing_client_is_named(monkeypatch):
 def test_paths_never_reach_the_hub(hub, monkeypatch):
     monkeypatch.chdir(hub.folder.parent.parent)
     assert read_config(f"{hub.folder.parent.name}/model").num_experts == 12
-    for path in ("out/layer.safetensors", "out/config.json", "out/CONFIG.JSON", "out/a.SafeTensors", "./model", "a/b/c"):
+    for path in ("out/layer.safetensors", "out/config.json", "out/A.JSON", "out/a.SafeTensors", "./model", "a/b/c"):
         with pytest.raises(CheckpointError, match="does not exist"):
             load_layer(path)
     assert hub.revisions == []
