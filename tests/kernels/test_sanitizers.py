@@ -1,4 +1,4 @@
-"""The kernels under compute-sanitizer, which comes with the CUDA toolkit. docs/architecture.md explains racecheck."""
+"""The kernels under compute-sanitizer, which comes with the CUDA toolkit."""
 
 import os
 import shutil
@@ -7,9 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from moe_layer.kernels.device import device_at
-from tests.kernels.every_kernel import PARTS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -22,12 +19,10 @@ def test_no_report(tool):
     command += ["--report-api-errors", "no"]  # cuda-python asks the driver for functions that it may not have
     if tool != "initcheck":  # which has to see what torch's kernels write
         command += ["--kernel-name", "kns=moe_"]
-    parts = list(PARTS)
-    if tool == "racecheck":  # which reports any stage that cp.async fills twice and threads read
+    if tool == "racecheck":  # see docs/architecture.md
         command += ["--num-cuda-barriers", "96", "--racecheck-memcpy-async", "no"]
-        parts = ["ragged", "stages", *["dense"] * device_at(0).hopper]
     # Without torch's cache each tensor is an allocation of its own, with known bounds and no earlier contents.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command += [sys.executable, "-m", "tests.kernels.every_kernel", *parts]
+    command += [sys.executable, "-m", "tests.kernels.every_kernel"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0 and "every kernel has run" in run.stdout, run.stdout[:20_000] + run.stderr[-4000:]
