@@ -1,7 +1,7 @@
 // e4m3 weights with an fp32 scale for each 128 x 128 block, or for each row, times e4m3 tokens.
 //
 // A quantised token is its values, padded to whole blocks of 128, and then each block's fp32 scale, padded to 128
-// bytes.
+// bytes. Zeros fill the scales to a multiple of four, since they are read four at a time.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -22,15 +22,18 @@ struct Fp8 {
   };
 
   // With scales by row, `gemm.scales` is null, and the epilogue applies `gemm.row_scales`.
-  template <int kDepth>
-  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
+  static MOE_DEVICE const float* block_scales(const Gemm& gemm, const BlockPlace& place, int column) {
     const int across = ceil_div(gemm.depth, kBlock), down = ceil_div(gemm.columns, kBlock);
     const int row = (place.expert * place.halves + place.half) * down + place.row / kBlock;
+    return reinterpret_cast<const float*>(indexed(static_cast<const float*>(gemm.scales) + column, row, 4 * across));
+  }
+
+  template <int kDepth>
+  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
     const int column = place.depth / kBlock + lane_index();
     if (lane_index() >= kDepth / kBlock) return;
-    copy_async<4>(shared_address(to.values) + 4 * lane_index(),
-                  indexed(static_cast<const float*>(gemm.scales) + column, row, 4 * across),
-                  gemm.scales && column < across && place.row < gemm.columns);
+    copy_async<4>(shared_address(to.values) + 4 * lane_index(), block_scales(gemm, place, column),
+                  gemm.scales && column < ceil_div(gemm.depth, kBlock) && place.row < gemm.columns);
   }
 
   static MOE_DEVICE int scales_offset(int width) { return ceil_div(width, kBlock) * kBlock; }
@@ -59,9 +62,11 @@ struct Fp8 {
       const float2 pair{float(values[2 * i]) * inverse, float(values[2 * i + 1]) * inverse};
       pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
     }
-    wanted &= column < width;
-    if (wanted) *reinterpret_cast<uint2*>(token + column) = reinterpret_cast<const uint2&>(pairs);
-    if (wanted && column % kBlock == 0) reinterpret_cast<float*>(token + scales_offset(width))[column / kBlock] = scale;
+    if (wanted && column < width) *reinterpret_cast<uint2*>(token + column) = reinterpret_cast<const uint2&>(pairs);
+    const u32 block = u32(column) / kBlock, lane = threadIdx.x % 16, last = u32(width - 1) / kBlock;
+    const u32 count = block == last ? 4 - last % 4 : block < last;
+    float* scales = reinterpret_cast<float*>(token + scales_offset(width));
+    if (wanted & lane < count) scales[block + lane] = lane == 0 ? scale : 0.0f;
   }
 };
 

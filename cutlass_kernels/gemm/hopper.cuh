@@ -62,21 +62,22 @@ MOE_DEVICE void load_weight_boxes(Pipeline<C>& pipe, int stage, int expert, u64 
 template <class C>
 MOE_DEVICE void load_token_boxes(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, const TensorMap& map,
                                  const Work& work) {
-  static_assert(C::kTokens % C::kTokenBox == 0 && !C::Format::kFp8);
+  static_assert(C::kTokens % C::kTokenBox == 0 && !Pipeline<C>::kCopiesScales);
+  constexpr int kSlabs = Pipeline<C>::kTokenSlabs;
   constexpr int kBoxBytes = C::kTokenBox * kSlabRowBytes;
   const int boxes = ceil_div(work.rows, C::kTokenBox);
   for (int step = 0; step < work.steps; ++step, cursor.advance()) {
     wait(pipe.empty[cursor.index], cursor.phase);
     if (cute::elect_one_sync()) {
       auto* full = &pipe.full[cursor.index];
-      Barrier::arrive_and_expect_tx(full, boxes * kBoxBytes * C::kSlabs);
+      Barrier::arrive_and_expect_tx(full, boxes * kBoxBytes * kSlabs);
 #pragma unroll 1
       for (int box = 0; box < boxes; ++box) {
 #pragma unroll
-        for (int slab = 0; slab < C::kSlabs; ++slab) {
+        for (int slab = 0; slab < kSlabs; ++slab) {
           cute::SM90_TMA_LOAD_2D::copy(&map, full, u64(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                        pipe.stages[cursor.index].tokens[slab] + box * kBoxBytes,
-                                       ((work.first_step + step) * C::kSlabs + slab) * kSlabRowBytes,
+                                       ((work.first_step + step) * kSlabs + slab) * kSlabRowBytes,
                                        work.row + box * C::kTokenBox);
         }
       }

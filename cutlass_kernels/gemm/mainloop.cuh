@@ -40,27 +40,31 @@ struct Mainloop {
   }
 
   // Each slab has its own scales, so its product is made apart and then added. Meanwhile the other consumer has the
-  // tensor cores. Neither strict turns between the two nor scales multiplied once for the warp are any faster.
-  static MOE_DEVICE void add_scaled(P& pipe, int stage, int slab, int consumer, const Gemm& gemm, Sums& sums) {
-    const auto* token_scales = reinterpret_cast<const float4*>(pipe.token_scales[stage][slab]) + lane_index() % 4;
+  // tensor cores. Neither strict turns between the two nor 16-bit scales, which must be unpacked, are any faster.
+  static MOE_DEVICE void add_scaled(P& pipe, Cursor<C::kStages> cursor, int slab, int consumer, const Gemm& gemm,
+                                    Sums& sums) {
+    constexpr bool kAlike = P::kPremultiplied && !C::Ops::kAnyGated;  // whether both blocks have the same scales
+    constexpr int kGroups = ceil_div(kWidth, 16), kEarly = kGroups < 8 ? kGroups : 4;  // as registers allow
+    const int stage = cursor.index;
+    float4 scales[kGroups];  // of 16 tokens each
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const float stored = pipe.scales[stage][2 * consumer + block].values[slab];
-      const float weight_scale = (gemm.scales ? stored : 1.0f) * Multiply::kFp8Scale;
-      const auto scales_of = [&](int group) {  // of 16 tokens
-        const float4 four = token_scales[4 * group];
-        return float4{four.x * weight_scale, four.y * weight_scale, four.z * weight_scale, four.w * weight_scale};
+      const float* stored = P::kPremultiplied ? pipe.scale_products(stage, cursor.phase, kAlike ? consumer : block)
+                                              : pipe.token_scales[stage][slab];
+      const float copied = P::kCopiesScales ? pipe.scales[stage][2 * consumer + block].values[slab] : 1.0f;
+      const float weight = (gemm.scales ? copied : 1.0f) * Multiply::kFp8Scale;
+      const auto load = [&](int first, int end) MOE_INLINE {
+#pragma unroll
+        for (int group = first; group < end; ++group) {
+          float4& four = scales[group] = reinterpret_cast<const float4*>(stored)[4 * group + lane_index() % 4];
+          if constexpr (P::kCopiesScales) four = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
+        }
       };
-      constexpr int kGroups = ceil_div(kWidth, 16), kEarly = kGroups < 4 ? kGroups : 4;  // as registers allow
       float product[kWidth / 2];
-      float4 scales[kGroups];
       Multiply::multiply_fp8(product, shared_address(pipe.stages[stage].weights[2 * consumer + block][slab]),
-                             shared_address(pipe.stages[stage].tokens[slab]), [&]() MOE_INLINE {
-#pragma unroll
-                               for (int group = 0; group < kEarly; ++group) scales[group] = scales_of(group);
-                             });
-#pragma unroll
-      for (int group = kEarly; group < kGroups; ++group) scales[group] = scales_of(group);
+                             shared_address(pipe.stages[stage].tokens[slab]),
+                             [&]() MOE_INLINE { load(0, kAlike && block > 0 ? 0 : kEarly); });
+      load(kEarly, kGroups);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
         const float4& four = scales[i / 8];
@@ -87,7 +91,7 @@ struct Mainloop {
         pipe.wait_for_stage(cursor);
         if constexpr (Format::kFp8) {
 #pragma unroll 1
-          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor.index, slab, consumer, gemm, sums);
+          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor, slab, consumer, gemm, sums);
         } else {
           add_expanded(pipe, cursor.index, consumer, sums);
         }

@@ -1,7 +1,7 @@
 // A block's shared memory, and the barriers through which its warps hand each other work and data.
 //
 //   scheduler warp --queue of Work--> all others
-//   weight warp, token warps --ring of stages--> consumer warpgroups
+//   weight warp, token warps, with kPremultiplied the scheduler warp too --ring of stages--> consumer warpgroups
 //   weight warp --claim--> scheduler warp
 //
 // CUTLASS's pipeline classes take either TMA or cp.async producers. A stage here has both, so it is built from the
@@ -41,7 +41,9 @@ struct Pipeline {
   static constexpr int kBoxBytes = kWeightRowBytes < kSlabRowBytes ? kWeightRowBytes : kSlabRowBytes;
   static constexpr int kBoxes = kWeightRowBytes / kBoxBytes;
   static constexpr int kTokenSlabs = C::Format::kFp8 ? C::kSlabs / 2 : C::kSlabs;  // FP8's are twice as deep
-  static constexpr bool kWeightsByCopy = !kHopper || C::Format::kHasScales;
+  static constexpr bool kPremultiplied = C::Format::kFp8 && C::kTokens > 64;       // see scale_products.cuh
+  static constexpr bool kCopiesScales = C::Format::kHasScales && !kPremultiplied;
+  static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
   static constexpr int kTokenWarps = C::kGather ? 2 : 1;
   static constexpr int kQueueSize = 4;
   static constexpr int kStagingBytes = 4096;
@@ -55,7 +57,8 @@ struct Pipeline {
 
   Stage stages[C::kStages];
   char staging[C::kConsumers][2][kStagingBytes];
-  alignas(16) float token_scales[C::kStages][kTokenSlabs][C::Format::kFp8 ? ceil_div(C::kTokens, 16) * 16 : 1];
+  alignas(16) float token_scales[C::kStages][kPremultiplied ? 4 : kTokenSlabs]
+                                [C::Format::kFp8 ? ceil_div(C::kTokens, 16) * 16 : 1];
   typename C::Format::template Scales<kStepDepth> scales[C::kStages][kBlocks];
   Work queue[kQueueSize];
   Barrier::ValueType full[C::kStages], empty[C::kStages];
@@ -63,13 +66,17 @@ struct Pipeline {
   Barrier::ValueType queue_full[kQueueSize], queue_empty[kQueueSize];
   Barrier::ValueType claim;
 
+  // With kPremultiplied, one of a step's two sets of scales. Their ring is twice as long as that of the stages.
+  MOE_DEVICE float* scale_products(int stage, u32 lap, int set) { return token_scales[stage][2 * lap + set]; }
+
   // The four scales that a consumer's lane needs of each 16 tokens are adjacent.
   static MOE_DEVICE int scale_place(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
 
   // One thread calls this; the block, or the cluster, must then synchronise.
   MOE_DEVICE void init() {
     for (int i = 0; i < C::kStages; ++i) {
-      Barrier::init(&full[i], (kHopper && !C::kPaced) + 32 * kWeightsByCopy + (C::kGather ? 32 * kTokenWarps : 1));
+      Barrier::init(&full[i], (kHopper && !C::kPaced) + 32 * (kWeightsByCopy + kPremultiplied) +
+                                  (C::kGather ? 32 * kTokenWarps : 1));
       if constexpr (C::kPaced) Barrier::init(&landed[i], 1);
       Barrier::init(&empty[i], 4 * C::kConsumers * (32 + (C::kCluster > 1 ? C::kCluster : 0)));
     }

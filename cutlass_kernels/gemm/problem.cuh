@@ -64,6 +64,7 @@ struct Op {
 
 template <class First, class... Rest>
 struct Ops {
+  static constexpr bool kAnyGated = (First::kGated || ... || Rest::kGated);
   static constexpr bool kAnyTransposed = (First::kTransposed || ... || Rest::kTransposed);
   static constexpr bool kAllTransposed = (First::kTransposed && ... && Rest::kTransposed);
 

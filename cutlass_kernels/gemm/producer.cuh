@@ -27,7 +27,7 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
                              : Box{map, depth / 8 * Format::kBits + box * P::kBoxBytes, row(block)};
     });
     __syncwarp();
-    if constexpr (Format::kHasScales) {
+    if constexpr (P::kCopiesScales) {
 #pragma unroll 1
       for (int block = 0; block < P::kBlocks; ++block) {
         Format::load_scales(pipe.scales[cursor.index][block], gemm,
@@ -44,6 +44,13 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
   }
 }
 
+// The place in a GEMM's input of one of a tile's rows; those past its end repeat its last. `sources` names each row's
+// place, and null means its own.
+MOE_DEVICE u32 source_of(const Work& work, const int* sources, int token) {
+  const int row = work.row + min(token, work.rows - 1);
+  return work.rows == 0 ? 0 : sources ? sources[row] : row;
+}
+
 // Two warps gather the tokens with cp.async: eight lanes copy a row's slab, so a pass takes eight rows.
 //
 // A wide tile needs a copy from each warp every 50 cycles. So each has only its address to compute, and the loop exists
@@ -51,7 +58,7 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
 template <class C>
 struct Gather {
   using P = Pipeline<C>;
-  static constexpr int kPasses = C::kTokens / 8, kScalePasses = C::Format::kFp8 ? ceil_div(C::kTokens, 64) : 0;
+  static constexpr int kPasses = C::kTokens / 8, kScalePasses = C::Format::kFp8 && P::kCopiesScales;
   static constexpr int kPassStep = kPasses < 4 ? kPasses : C::kTokens <= 64 ? 2 : 4;
 
   u32 from[kPasses + kScalePasses];  // where each row starts, in units of 16 bytes
@@ -77,14 +84,13 @@ struct Gather {
                      start + byte + slab * kSlabRowBytes < row_bytes);
         }
       }
-      if constexpr (C::Format::kFp8) {
+      if constexpr (kScalePasses > 0) {
 #pragma unroll
-        for (int i = 0; i < kScalePasses * P::kTokenSlabs; ++i) {
-          const int slab = i % P::kTokenSlabs, pass = i / P::kTokenSlabs, token = 64 * pass + thread;
+        for (int slab = 0; slab < P::kTokenSlabs; ++slab) {
           const char* scale = in + C::Format::scales_offset(gemm.depth) + 4 * (step * P::kTokenSlabs + slab);
-          if (token >= work.rows) continue;
-          copy_async<4>(shared_address(&pipe.token_scales[cursor.index][slab][P::scale_place(token)]),
-                        indexed(scale, from[kPasses + pass], 16), start + slab * kSlabRowBytes < row_bytes);
+          if (thread >= work.rows) continue;
+          copy_async<4>(shared_address(&pipe.token_scales[cursor.index][slab][P::scale_place(thread)]),
+                        indexed(scale, from[kPasses], 16), start + slab * kSlabRowBytes < row_bytes);
         }
       }
       arrive_after_copies(pipe.full[cursor.index]);
@@ -111,7 +117,7 @@ struct Gather {
     }
   }
 
-  // `sources` names each row's place in `gemm.in`; null means its own. kChecked is for places that a user gave.
+  // kChecked is for places that a user gave.
   template <bool kChecked>
   static MOE_DEVICE void run(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work,
                              const int* sources) {
@@ -119,8 +125,7 @@ struct Gather {
     const int thread = threadIdx.x % 64;
 #pragma unroll
     for (int i = 0; i < kPasses + kScalePasses; ++i) {
-      const int row = work.row + min(i < kPasses ? 8 * i + thread / 8 : 64 * (i - kPasses) + thread, work.rows - 1);
-      gather.from[i] = work.rows == 0 ? 0 : sources ? sources[row] : row;
+      gather.from[i] = source_of(work, sources, i < kPasses ? 8 * i + thread / 8 : thread);
     }
     bool outside = false;
 #pragma unroll

@@ -5,6 +5,7 @@
 // The kernel supplies the order of the work through these members:
 //   Work next()                    in the scheduler warp
 //   void load_tokens(cursor, work) in the token warps
+//   args.sources                   with kPremultiplied, in the scheduler warp
 //   void begin_consumer()          in the consumers, once
 //   bool merge(work, sums)         in a consumer; false leaves the tile for another block to finish
 //   void finished(work)            in a consumer, after it has stored the tile
@@ -13,6 +14,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/producer.cuh"
+#include "gemm/scale_products.cuh"
 
 namespace moe {
 
@@ -21,10 +23,13 @@ MOE_DEVICE void run_producers(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gem
   Cursor<C::kStages> cursor{1};
   if (warp == 0) {
     typename Pipeline<C>::QueueCursor queue{1};
+    ScaleProducts<C> products;
     for (u32 phase = 0;; phase ^= 1) {
       const Work work = kernel.next();
       pipe.push(queue, work);
+      if constexpr (Pipeline<C>::kPremultiplied) products.announce(pipe);
       if (work.gemm < 0) break;
+      if constexpr (Pipeline<C>::kPremultiplied) products.run(pipe, *gemms, work, kernel.args.sources);
       wait(pipe.claim, phase);
     }
   } else if (warp == 1) {

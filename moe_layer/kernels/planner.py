@@ -76,7 +76,7 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
         )
         return (variant,)
     if packing.fp8:
-        return Variant(128, consumers=2, slabs=2), Variant(128, consumers=2, slabs=2, cluster=2)
+        return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
     if packing.bits == 4:
         return Variant(64, consumers=2, slabs=4, claim_lead=1), Variant(160, consumers=2, slabs=2, claim_lead=2)
     # Rows that are in order come by TMA. Consumers that take turns with a tile each were no faster, even at depth 128.

@@ -21,9 +21,9 @@ _MAX_INPUT_BYTES = 2**36  # the gather counts 16-byte units in 32 bits
 
 
 @lru_cache(maxsize=1024)
-def _token_map(index: int, source: Matrix, depth: int) -> bytes:
+def _token_map(index: int, source: Matrix, row_bytes: int) -> bytes:
     start, rows, stride = source
-    return tensor_map(index, start, (2 * depth, rows), (stride,), (SLAB_ROW_BYTES, TOKEN_BOX))
+    return tensor_map(index, start, (row_bytes, rows), (stride,), (SLAB_ROW_BYTES, TOKEN_BOX))
 
 
 def launch_tile(
@@ -42,11 +42,11 @@ def launch_tile(
     zero_rest: bool = False,
 ) -> None:
     """`counter` is the address of an int that an earlier kernel has cleared."""
-    _, experts, columns, depth, _ = weight.projection
+    _, experts, columns, depth, packing = weight.projection
     start, source_rows, stride = source
     if source_rows * stride >= _MAX_INPUT_BYTES:
         raise NotCovered("the GEMM kernels need an input that spans less than 64 GiB")
-    tokens = b"" if plan.variant.gather else _token_map(queue.device, source, depth)
+    tokens = b"" if plan.variant.gather else _token_map(queue.device, source, depth * (2 - packing.fp8))
     limit, slope = (0.0, 0.0) if activation is None else (activation.limit or 0.0, activation.slope or 0.0)
     queue.launch(
         plan.kernel, plan.blocks, weight.descriptions[plan.variant.slabs],

@@ -46,7 +46,8 @@ class Variant(NamedTuple):
 
     def stage_bytes(self, packing: Packing) -> int:
         """With its scales and barriers."""
-        tokens = self.tokens * self.slabs * ((SLAB_ROW_BYTES + 4) // 2 if packing.fp8 else SLAB_ROW_BYTES)
+        scale_bytes = 16 if self.tokens > 64 else 4  # of an FP8 token's block; see gemm/scale_products.cuh
+        tokens = self.tokens * self.slabs * ((SLAB_ROW_BYTES + scale_bytes) // 2 if packing.fp8 else SLAB_ROW_BYTES)
         groups = ceil_div(self.slabs * SLAB_DEPTH, packing.group) if packing.group else 0
         return self.weight_bytes(packing) + tokens + self.weight_rows * groups * packing.group_bytes + 128
 
