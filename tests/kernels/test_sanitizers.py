@@ -19,8 +19,8 @@ def test_no_report(tool):
     command += ["--report-api-errors", "no"]  # cuda-python asks the driver for functions that it may not have
     if tool != "initcheck":  # which has to see what torch's kernels write
         command += ["--kernel-name", "kns=moe_"]
-    if tool == "racecheck":  # see docs/architecture.md
-        command += ["--num-cuda-barriers", "96", "--racecheck-memcpy-async", "no"]
+    if tool == "racecheck":  # which keeps each launch's accesses in host memory until the next synchronisation
+        command += ["--num-cuda-barriers", "96", "--force-synchronization-limit", "1"]
     # Without torch's cache each tensor is an allocation of its own, with known bounds and no earlier contents.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command += [sys.executable, "-m", "tests.kernels.every_kernel"]
