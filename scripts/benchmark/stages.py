@@ -11,7 +11,7 @@ from scripts.benchmark import harness
 from scripts.benchmark.harness import SHAPES, Forward
 from scripts.benchmark.shared import GROUPS, SCALE, TOP_GROUPS, grouped_top_k
 
-# A call this long meets the card's power limit, under which one side's time varies by 6% from round to round.
+# A call this long meets the card's power limit, under which one side's time varies by about 10% from round to round.
 _LONG_US, _MORE_ROUNDS = 5000, 7
 
 
@@ -90,7 +90,7 @@ def combine(shape: str, tokens: int) -> dict[str, float]:
     _check(forward(inputs[0])[-64:], (inputs[0][rows[-64:]] * weights[-64:, :, None]).sum(1))
     us = harness.graph_us(forward, inputs)
     halves = [x.flatten()[: tokens * (k + 1) * hidden // 2] for x in inputs]
-    # At some sizes the driver's copy is a third slower than a kernel that moves the same bytes.
+    # At some sizes the driver's copy is up to a third slower than a kernel that moves the same bytes.
     copy_us = min(harness.graph_us(copy, halves) for copy in (torch.clone, torch.neg))
     return {"us": round(us, 1), "copy_us": round(copy_us, 1), "of_copy_rate": round(copy_us / us, 3)}
 
