@@ -1,5 +1,10 @@
-"""Launches each kernel and each variant on small, ragged inputs, with bad indices too. It is run under a sanitizer."""
+"""Launches each kernel and each variant on small, ragged inputs, with bad indices too. It is run under a sanitizer.
 
+Its arguments name the PARTS to run; without any, it runs them all.
+"""
+
+import sys
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -23,24 +28,22 @@ def forced(index):
     return patch.object(planner, "choose_tile", choose)
 
 
-def layers(device):
-    dense = make_layer(device, hidden_size=HIDDEN, intermediate_size=128, **FULL)
-    ragged = make_layer(device, hidden_size=72, intermediate_size=40)
-    for layer in (ragged, dense, *(quantize(dense, name) for name in FORMATS)):
-        x = randn(203, layer.config.hidden_size, device=device)
-        ids, weights = make_routing(len(x), device)
-        ids[:, 0], ids[::3, 1], ids[1::3, 1] = 5, -1, EXPERTS
-        for tokens in (1, 7, 45):
-            layer(x[:tokens].clone())
-        layer.experts(x[:5], ids[:5], weights[:5])
-        layer.batch_invariant = True  # for our own logits: initcheck does not see what cuBLAS stores by TMA
-        layer(x[:70])
-        layer.batch_invariant = False
-        for index in range(3):
-            with forced(index):
-                layer.experts(x, ids, weights)
-        forget_plans()
-        print("ran", layer.config.hidden_size, layer.experts.format, flush=True)
+def calls(device, format=None, **fields):
+    layer = make_layer(device, **fields or {"hidden_size": HIDDEN, "intermediate_size": 128, **FULL})
+    layer = layer if format is None else quantize(layer, format)
+    x = randn(203, layer.config.hidden_size, device=device)
+    ids, weights = make_routing(len(x), device)
+    ids[:, 0], ids[::3, 1], ids[1::3, 1] = 5, -1, EXPERTS
+    for tokens in (1, 7, 45):
+        layer(x[:tokens].clone())
+    layer.experts(x[:5], ids[:5], weights[:5])
+    layer.batch_invariant = True  # for our own logits: initcheck does not see what cuBLAS stores by TMA
+    layer(x[:70])
+    layer.batch_invariant = False
+    for index in range(3):
+        with forced(index):
+            layer.experts(x, ids, weights)
+    forget_plans()
 
 
 def stages(device):
@@ -61,8 +64,15 @@ def stages(device):
     (loss + chosen.square().sum()).backward()
 
 
+PARTS = {
+    "ragged": partial(calls, hidden_size=72, intermediate_size=40),
+    "dense": calls,
+    **{name: partial(calls, format=name) for name in FORMATS},
+    "stages": stages,
+}
+
 if __name__ == "__main__":
-    layers("cuda")
-    stages("cuda")
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]("cuda")
     torch.cuda.synchronize()
     print("every kernel has run")
