@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import moe_layer
-from moe_layer import checkpoint, jit, kernels, resources
+from moe_layer import checkpoint, jit, kernels, settings
 
 package = Path(moe_layer.__file__).resolve().parent
 assert package.is_relative_to(Path(sys.prefix).resolve()), f"{package} is not the installed package"
-assert resources.folder("cutlass_kernels").parent == resources.folder("configs").parent == package
+assert settings.data_folder("cutlass_kernels").parent == settings.data_folder("configs").parent == package
 names = {file.parts[0] for file in importlib.metadata.files("moe-layer")}
 assert {name for name in names if name != ".." and not name.endswith(".dist-info")} == {"moe_layer"}, names
 

@@ -3,39 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_layer import formats, ops
+from moe_layer import checkpoint, formats, ops
+from moe_layer.checkpoint import load_layer, save_layer
 from moe_layer.config import Activation, MoEConfig, RouterConfig
 from moe_layer.errors import MoEError
 from moe_layer.layer import MoELayer, quantize
 
 if TYPE_CHECKING:
-    from moe_layer.checkpoint import load_layer, save_layer
     from moe_layer.hf import load_model as load_model
     from moe_layer.hf import restore as restore
     from moe_layer.hf import swap as swap
 
-# The names from `hf` are public too, but listing them would make `import *` need transformers.
 __all__ = [
-    "Activation",
-    "MoEConfig",
-    "MoEError",
-    "MoELayer",
-    "RouterConfig",
-    "formats",
-    "load_layer",
-    "ops",
-    "quantize",
-    "save_layer",
-]
+    "Activation", "MoEConfig", "MoEError", "MoELayer", "RouterConfig",
+    "formats", "load_layer", "ops", "quantize", "save_layer",
+]  # fmt: skip
+_FROM_HF = ("load_model", "restore", "swap")  # public too, but listing them would make `import *` need transformers
 
-_DEFERRED = {"load_layer": "checkpoint", "save_layer": "checkpoint", "load_model": "hf", "restore": "hf", "swap": "hf"}
+MoEConfig.from_pretrained = staticmethod(checkpoint.read_config)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _DEFERRED:
+    if name not in _FROM_HF:
         raise AttributeError(f"module 'moe_layer' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"moe_layer.{_DEFERRED[name]}"), name)
+    return getattr(importlib.import_module("moe_layer.hf"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_DEFERRED})
+    return sorted({*globals(), *_FROM_HF})

@@ -8,15 +8,11 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
-import torch
-
 from moe_layer import checkpoint, formats, kernels
+from moe_layer.cli.options import DTYPES, add_format, take_format
 from moe_layer.errors import KernelError, MoEError
-from moe_layer.formats.options import add_format, take_format
 from moe_layer.jit import builder, store, toolchain
 from moe_layer.jit.spec import OPTIONS, KernelSpec, kernel_headers, key
-
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def build_folder(specs: Iterable[KernelSpec], folder: Path, nvcc: str) -> None:
@@ -44,7 +40,7 @@ def _compile(spec: KernelSpec, nvcc: str) -> store.Compiled:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m moe_layer.aot", description=__doc__)
     parser.add_argument("--models", nargs="+", required=True, help="names in configs/models, or config.json files")
-    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=["bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--archs", nargs="+", choices=kernels.CARDS, default=[kernels.H100.arch])
     add_format(parser, "dense")
     parser.add_argument("--output", type=Path, required=True)
@@ -56,9 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         specs = [
             spec
             for config, dtype, arch in product(configs, options.dtypes, options.archs)
-            for spec in kernels.specs_for(
-                config, _DTYPES[dtype], kernels.CARDS[arch], formats.for_layer(config, format)
-            )
+            for spec in kernels.specs_for(config, DTYPES[dtype], kernels.CARDS[arch], formats.for_layer(config, format))
         ]
         build_folder(specs, options.output, options.nvcc)
     except (MoEError, OSError) as error:

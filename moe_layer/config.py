@@ -3,10 +3,9 @@
 import ast
 import math
 import operator
-import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from moe_layer.errors import ConfigError
 
@@ -231,6 +230,9 @@ class MoEConfig(_Config):
     shared_gate: bool = False
     weight_inputs: bool = False
 
+    if TYPE_CHECKING:  # checkpoints are built on this module, so the package adds their reader to the class
+        from_pretrained: ClassVar[Callable[..., "MoEConfig"]]
+
     def __post_init__(self) -> None:
         self._check_int("hidden_size")
         self._check_int("intermediate_size")
@@ -250,10 +252,3 @@ class MoEConfig(_Config):
     def resolved_activation(self) -> Activation:
         """`activation` as an object, with its default parameters filled in."""
         return self.activation if isinstance(self.activation, Activation) else Activation(name=self.activation)
-
-    @staticmethod
-    def from_pretrained(name_or_path: str | os.PathLike[str]) -> "MoEConfig":
-        """The MoE layer of a bundled model name, a Hub name, a model's folder or its config.json."""
-        from moe_layer.checkpoint import read_config  # deferred: checkpoints are built on this module
-
-        return read_config(name_or_path)

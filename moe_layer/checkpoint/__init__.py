@@ -6,16 +6,15 @@ rest serves the command line and whole-model loading:
 - `model_names()` lists the built-in shapes that `read_config` takes by name.
 - `ModelConfig(values, where).moe` is the MoEConfig of a config.json that is already parsed.
 - `pack(model, out)` writes one packed file for each MoE layer, and `packed_layers(out)` finds them again.
-- `load_share` and `select_experts` give one rank its part of a layer, from a checkpoint or from memory.
+- `load_share` gives one rank its part of a layer.
 - `Checkpoint(model)` tells which layers are MoE and which keys belong to them, and reads any single tensor.
 """
 
 from moe_layer.checkpoint.family import ModelConfig
+from moe_layer.checkpoint.layer_file import packed_layers
 from moe_layer.checkpoint.load import load_layer, load_share, model_names, read_config
-from moe_layer.checkpoint.packed import packed_layers
 from moe_layer.checkpoint.pretrained import Checkpoint
 from moe_layer.checkpoint.save import pack, save_layer
-from moe_layer.checkpoint.share import select_experts
 
 __all__ = [
     "Checkpoint",
@@ -27,5 +26,4 @@ __all__ = [
     "packed_layers",
     "read_config",
     "save_layer",
-    "select_experts",
 ]

@@ -6,19 +6,34 @@ import math
 import tomllib
 from typing import Any
 
-from moe_layer import resources
-from moe_layer.checkpoint.fields import DTYPES, config_from_fields
+import torch
+
+from moe_layer import settings
 from moe_layer.checkpoint.layout import EXPERT, Layout
 from moe_layer.config import MoEConfig
-from moe_layer.errors import CheckpointError, UnsupportedError
+from moe_layer.errors import CheckpointError, ConfigError, UnsupportedError
 
 Table = dict[str, Any]
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_MAX_WIDTH = 2**22  # far beyond any model, and small enough that no tensor's size in bytes overflows
+
+
+def config_from_fields(fields: Any, where: object) -> MoEConfig:
+    """`MoEConfig.from_dict`, with errors that name `where`."""
+    try:
+        config = MoEConfig.from_dict(fields)
+    except (ConfigError, OverflowError) as error:
+        raise CheckpointError(f"{where}: {error}.") from error
+    for name in ("hidden_size", "intermediate_size", "shared_intermediate_size"):
+        if getattr(config, name) > _MAX_WIDTH:
+            raise CheckpointError(f"{where}: {name} is {getattr(config, name)}, but may be at most {_MAX_WIDTH}.")
+    return config
 
 
 @functools.cache
 def families() -> dict[str, Table]:
     """Each known model_type's recipe, with its bases merged in."""
-    folder = resources.folder("configs") / "families"
+    folder = settings.data_folder("configs") / "families"
     files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(folder.glob("*.toml"))}
 
     def complete(table: Table) -> Table:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from moe_layer import resources
-from moe_layer.checkpoint import packed
+from moe_layer import settings
+from moe_layer.checkpoint import layer_file
 from moe_layer.checkpoint.pretrained import Checkpoint, model_config
-from moe_layer.checkpoint.reading import StoredLayer
-from moe_layer.checkpoint.share import Share
+from moe_layer.checkpoint.reading import Share, StoredLayer
 from moe_layer.checkpoint.source import PathLike, Source, as_path, locate
 from moe_layer.checkpoint.tensors import INDEX, SINGLE, Tensors
 from moe_layer.config import MoEConfig
@@ -21,7 +20,7 @@ from moe_layer.layer import MoELayer
 
 
 def _model_files() -> dict[str, Path]:
-    return {path.stem: path for path in (resources.folder("configs") / "models").glob("*.json")}
+    return {path.stem: path for path in (settings.data_folder("configs") / "models").glob("*.json")}
 
 
 def model_names() -> list[str]:
@@ -43,7 +42,7 @@ def read_config(name_or_path: PathLike, *, revision: str | None = None) -> MoECo
             raise CheckpointError(f"{name_or_path} is neither a path nor one of: {', '.join(model_names())}.")
     source = locate(name_or_path, revision)
     file = source.file or next(iter(_packed_files(source).values()), None)
-    description = packed.describe(file) if file else None
+    description = layer_file.describe(file) if file else None
     return description.config if description else model_config(source).moe
 
 
@@ -95,7 +94,7 @@ def load_share(
             raise InputError(f"layer_index is {index}, but {source} holds the layers {list(files)}.")
         source = Source(source.folder, files[index])
 
-    if source.file and (description := packed.describe(source.file)):
+    if source.file and (description := layer_file.describe(source.file)):
         if None not in (layer_index, description.layer_index) and layer_index != description.layer_index:
             raise InputError(f"layer_index is {layer_index}, but {source} holds layer {description.layer_index}.")
         tensors, layout, config = Tensors(source), description.layout(), description.config
@@ -109,9 +108,9 @@ def load_share(
 
 def _packed_files(source: Source) -> dict[int, Path]:
     """The layers of a folder that `pack` wrote. Empty for any other source, even a checkpoint with such files in it."""
-    if source.file or not packed.layer_files(source.folder) or source.find(SINGLE) or source.find(INDEX):
+    if source.file or not layer_file.layer_files(source.folder) or source.find(SINGLE) or source.find(INDEX):
         return {}
-    return packed.packed_layers(source.folder)
+    return layer_file.packed_layers(source.folder)
 
 
 def _only(layers: Collection[int], source: Source) -> int:

@@ -1,6 +1,6 @@
 """Builds a layer from stored tensors: checks all of them first, then copies one expert at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 from moe_layer import formats
 from moe_layer.checkpoint.layout import EXPERT, Layout, is_routed, parameter_shapes
 from moe_layer.checkpoint.schemes import Mxfp4Blocks, QuantizedWeight
-from moe_layer.checkpoint.share import Share, select_experts
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats import Format, Packed
-from moe_layer.layer import MoELayer
+from moe_layer.layer import MoELayer, select_experts
 from moe_layer.weights import projections
 
+Share = Callable[[int], range]  # from the number of experts to those that are held
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moe_layer import formats
-from moe_layer.checkpoint import packed
-from moe_layer.checkpoint.fields import DTYPES
+from moe_layer.checkpoint import layer_file
+from moe_layer.checkpoint.family import DTYPES
 from moe_layer.checkpoint.pretrained import Checkpoint
 from moe_layer.checkpoint.source import PathLike, as_path, is_json
 from moe_layer.errors import CheckpointError, InputError
@@ -54,7 +54,7 @@ def pack(
     layers = {index: checkpoint.layer(index) for index in checkpoint.moe_layers()}
     if not layers:
         raise CheckpointError(f"{checkpoint.source} has no MoE layer.")
-    for index, path in packed.layer_files(out).items():
+    for index, path in layer_file.layer_files(out).items():
         if index not in layers:
             raise CheckpointError(f"{path} belongs to another model. Remove it, or pack into another folder.")
     format = formats.for_layer(checkpoint.config, format, checkpoint.scheme.format if checkpoint.scheme else None)
@@ -62,10 +62,10 @@ def pack(
         _show_progress(0, len(layers))
         for done, (index, stored) in enumerate(layers.items(), start=1):
             layer = stored.read(device="cpu", dtype=dtype, format=format)
-            _write(layer, stage / packed.file_name(index), index)
+            _write(layer, stage / layer_file.file_name(index), index)
             del layer  # or two would be in memory while the next is read
             _show_progress(done, len(layers))
-    return [out / packed.file_name(index) for index in layers]
+    return [out / layer_file.file_name(index) for index in layers]
 
 
 def _checked_state(layer: MoELayer, format: Format | None) -> dict[str, Tensor]:
@@ -96,7 +96,7 @@ def _write(layer: MoELayer, path: Path, layer_index: int | None = None) -> None:
         for name, shape, halves in projections(layer.config):
             key = f"experts.{name}"
             state |= _plain_on_cpu(Packed.find(state, key), format, shape, halves).named(key)
-    description = packed.Description(layer.config, layer.experts.dtype, layer_index, format)
+    description = layer_file.Description(layer.config, layer.experts.dtype, layer_index, format)
     path.touch()
     mode = path.stat().st_mode  # safetensors may make its file private, whatever the umask
     save_file({name: tensor.cpu().contiguous() for name, tensor in state.items()}, path, description.metadata())

@@ -1,17 +1,16 @@
-"""The `moe-layer` command. Each subcommand is the function `run` in the module of its name."""
+"""The `moe-layer` command."""
 
 import argparse
-import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from moe_layer.cli import info, prepare
+from moe_layer.cli.options import DTYPES, add_format, take_format
 from moe_layer.errors import MoEError
-from moe_layer.formats.options import add_format, take_format
 
 _CHECKED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _WEIGHTS = "a Hub name or a model's folder"
 _SHAPES = "a built-in name such as qwen3-30b, a Hub name, a model's folder or its config.json"
 
@@ -21,16 +20,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     command = options.pop("command")
     if options.get("dtype"):
-        options["dtype"] = _DTYPES[options["dtype"]]
+        options["dtype"] = DTYPES[options["dtype"]]
     try:
         if "format" in options:
             options["format"] = take_format(options)
-        return importlib.import_module(f"moe_layer.cli.{command}").run(**options) or 0
+        return _function(command)(**options) or 0
     except (MoEError, ImportError, OSError, torch.OutOfMemoryError) as error:
         print(f"moe-layer {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _function(command: str) -> Callable[..., int | None]:
+    if command in ("check", "bench"):
+        from moe_layer.cli import bench, check  # these alone need transformers
+
+        return check.run if command == "check" else bench.run
+    return info.run if command == "info" else prepare.pack if command == "pack" else prepare.build
 
 
 def _positive(text: str) -> int:
@@ -45,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, dtype: str | None = "bfloat16") -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("--dtype", choices=_DTYPES, default=dtype, help=f"default: {dtype or 'as stored'}")
+        sub.add_argument("--dtype", choices=DTYPES, default=dtype, help=f"default: {dtype or 'as stored'}")
         return sub
 
     check = command("check", "swap a model, and compare its results and speed with stock transformers")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layer.cli.clock import seconds
+from moe_layer.cli.bench import seconds
 from moe_layer.errors import UnsupportedError
 from moe_layer.hf import restore, swap
 from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, measure

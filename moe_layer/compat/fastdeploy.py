@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer import ops
-from moe_layer.compat._arguments import FLOATS, as_rows, check_count, rule
-from moe_layer.compat._steps import largest, normalized, take_rows
+from moe_layer.compat._translation import FLOATS, as_rows, check_count, largest, normalized, rule, take_rows
 from moe_layer.config import Activation
 from moe_layer.errors import InputError, UnsupportedError
 from moe_layer.ops import checks, fused

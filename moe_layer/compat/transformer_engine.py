@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from moe_layer.compat._arguments import FLOATS, as_rows, check_count, rule
+from moe_layer.compat._translation import FLOATS, as_rows, check_count, rule
 from moe_layer.errors import InputError
 from moe_layer.ops import checks, scores
 

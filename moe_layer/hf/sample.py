@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from moe_layer import resources
+from moe_layer import settings
 from moe_layer.checkpoint import model_names
 from moe_layer.hf.experts import is_experts, is_llama4
 from moe_layer.hf.loading import loading_errors, stock_config
@@ -13,7 +13,7 @@ from moe_layer.hf.loading import loading_errors, stock_config
 
 def random_block(model: str, device: torch.device, dtype: torch.dtype) -> Any:
     """`model` is a built-in name, a Hub name, a folder or a config.json. No weights are read or fetched."""
-    source = resources.folder("configs") / "models" / f"{model}.json" if model in model_names() else model
+    source = settings.data_folder("configs") / "models" / f"{model}.json" if model in model_names() else model
     with loading_errors(model), torch.device("meta"):
         config = stock_config(source).get_text_config()
         skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)

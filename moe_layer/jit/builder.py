@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from moe_layer.errors import KernelError
-from moe_layer.jit import settings, store, toolchain
+from moe_layer import settings
+from moe_layer.errors import KernelError, MoEError
+from moe_layer.jit import store, toolchain
 from moe_layer.jit.compiler import compile_spec
 from moe_layer.jit.spec import KernelSpec, key
 from moe_layer.jit.store import Compiled
@@ -27,6 +28,33 @@ def build(specs: Iterable[KernelSpec]) -> list[bytes]:
 def report(specs: Iterable[KernelSpec]) -> list[str]:
     """As `build`, but gives each compile's log, with ptxas's count of registers and spills."""
     return [compiled.log for compiled in _obtain(list(specs))]
+
+
+def describe() -> dict[str, str]:
+    """One line for each tool and setting. A part that is missing gives its error's text, so this never raises."""
+
+    def tool(found: toolchain.Found) -> str:
+        return f"{toolchain.dotted(found.version)} in {found.path}"
+
+    def kernels(folder: Path | None) -> str:
+        return f"{folder} ({len(list(folder.rglob('*.cubin')))} kernels)" if folder else "none"
+
+    parts: dict[str, Callable[[], str]] = {
+        "NVRTC": lambda: tool(toolchain.nvrtc()),
+        "CUTLASS": lambda: tool(toolchain.cutlass()),
+        "CUDA headers": lambda: tool(toolchain.runtime()),
+        "CCCL": lambda: tool(toolchain.cccl()),
+        "cache": lambda: kernels(settings.cache_folder()),
+        "prebuilt": lambda: kernels(settings.prebuilt_folder()),
+        "compiling": lambda: "allowed" if settings.may_compile() else "forbidden",
+    }
+    lines = {}
+    for name, part in parts.items():
+        try:
+            lines[name] = part()
+        except (MoEError, OSError) as error:
+            lines[name] = str(error)
+    return lines
 
 
 def in_parallel(specs: Sequence[KernelSpec], job: Callable[[KernelSpec], None]) -> None:

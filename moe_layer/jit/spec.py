@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_layer import resources
+from moe_layer import settings
 from moe_layer.errors import InputError
 
 # Given to NVRTC and nvcc alike. There is no fast-math: routing relies on NaN, infinities and exact division.
@@ -32,7 +32,7 @@ class KernelSpec:
 
 def kernel_headers() -> Path:
     """The folder of our own device code."""
-    return resources.folder("cutlass_kernels")
+    return settings.data_folder("cutlass_kernels")
 
 
 def key(spec: KernelSpec) -> str:

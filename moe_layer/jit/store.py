@@ -5,7 +5,6 @@ appears by rename and the checksum comes last, so readers take no lock: what doe
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -13,6 +12,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock
 
 
 class Compiled(NamedTuple):
@@ -44,11 +45,8 @@ def locked(folder: Path, key: str) -> Iterator[None]:
     The lock only saves work, so a folder that cannot be written or locked goes without it.
     """
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(folder / f"{key}.lock", "ab"))
-            fcntl.flock(file, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing would not do: a forked child may share the file
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder / f"{key}.lock"))
         yield
 
 

@@ -1,11 +1,11 @@
 """What the planner knows of a GPU, and which cases have no kernel."""
 
-import os
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from moe_layer import settings
 from moe_layer.errors import UnsupportedError
 
 
@@ -44,7 +44,7 @@ def device_at(index: int) -> Device:
     if card.major < 8 or torch.version.hip:
         raise NotCovered(f"the kernels need an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is not")
     arch = f"sm_{card.major}{card.minor}"
-    if arch == "sm_90" and os.environ.get("MOE_LAYER_PORTABLE", "0") in ("", "0"):
+    if arch == "sm_90" and not settings.portable():
         arch = "sm_90a"
     return Device(arch, card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 

@@ -1,13 +1,12 @@
 """All the kernels of one call of a layer, and where they keep their scratch memory. It touches no GPU."""
 
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from moe_layer import settings
 from moe_layer.config import MoEConfig, RouterConfig
-from moe_layer.errors import ConfigError
 from moe_layer.formats import Format
 from moe_layer.jit import KernelSpec
 from moe_layer.jit.launch import Kernel
@@ -21,8 +20,6 @@ from moe_layer.kernels.planner import StreamPlan, TilePlan
 from moe_layer.kernels.projections import Op, Projection
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
-
-_DEFAULT_SCRATCH_MIB = 4096
 
 
 class Shape(NamedTuple):
@@ -127,14 +124,11 @@ def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool) ->
 
 def count_pieces(shape: Shape, tokens: int) -> int:
     """The equal pieces that an input is cut into, so that scratch memory stays under MOE_LAYER_SCRATCH_MIB."""
-    setting = os.environ.get("MOE_LAYER_SCRATCH_MIB") or _DEFAULT_SCRATCH_MIB
-    if isinstance(setting, str) and not (setting.strip().isdecimal() and int(setting) > 0):
-        raise ConfigError(f"MOE_LAYER_SCRATCH_MIB must be a whole number above 0, not {setting!r}")
     experts = shape.down.experts
     fixed = 4 * (MAX_BLOCKS + 2) * experts + 8192
     each = sum(_token_bytes(shape)) + 4 * (experts + 4 * shape.top_k + 1)
     # Smaller pieces would go to the stream kernel, which has scratch of its own.
-    most = min(max((int(setting) * 2**20 - fixed) // each, 2 * planner.STREAM_TOKENS + 2), 2**30 // shape.top_k)
+    most = min(max((settings.scratch_bytes() - fixed) // each, 2 * planner.STREAM_TOKENS + 2), 2**30 // shape.top_k)
     return ceil_div(tokens, most)
 
 

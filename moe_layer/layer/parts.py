@@ -1,5 +1,6 @@
 """The router, the routed experts and the shared expert as torch modules. They own the weights; `ops` does the work."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -177,3 +178,15 @@ class SharedExpert(Part):
     def forward(self, x: Tensor) -> Tensor:
         """The output for x [..., H], after the sigmoid gate if there is one."""
         return fused.shared(x, self._weights(), self.activation, batch_invariant=self.batch_invariant)
+
+
+def select_experts(experts: Experts, held: range) -> Experts:
+    """A module with copies of those experts alone, numbered from 0. Its `config` still describes the whole layer.
+
+    Every tensor of the routed experts, in every weight format, has the expert as its first axis.
+    """
+    selected: dict[int, object] = {}
+    for tensor in experts.state_dict(keep_vars=True).values():
+        part = tensor.detach()[held.start : held.stop].clone()
+        selected[id(tensor)] = nn.Parameter(part, requires_grad=False) if isinstance(tensor, nn.Parameter) else part
+    return copy.deepcopy(experts, selected)  # takes these in place of the whole tensors

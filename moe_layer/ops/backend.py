@@ -1,7 +1,6 @@
 """Runs a stage on real tensors: on our kernels where they cover the case, else in plain torch."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer import settings
 from moe_layer.config import MoEConfig
 from moe_layer.errors import UnsupportedError
 from moe_layer.formats import Format
@@ -55,7 +55,7 @@ def warmup(config: MoEConfig, dtype: torch.dtype, device: torch.device, format: 
 
 def allow_plain_path(reason: str) -> None:
     """Warn, once for each reason, that a CUDA call leaves our kernels; under MOE_LAYER_STRICT=1, raise."""
-    if os.environ.get("MOE_LAYER_STRICT", "") not in ("", "0"):
+    if settings.strict():
         raise UnsupportedError(
             f"no kernel covers this call: {reason}. MOE_LAYER_STRICT forbids the plain-torch path; unset it to run"
         )

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_layer.checkpoint import load_share, select_experts
+from moe_layer.checkpoint import load_share
 from moe_layer.errors import ConfigError, InputError, UnsupportedError
 from moe_layer.formats import Format
-from moe_layer.layer import MoELayer
+from moe_layer.layer import MoELayer, select_experts
 from moe_layer.ops import checks
 from moe_layer.parallel.agreement import build_together
 from moe_layer.parallel.exchange import Exchange, withdraw

@@ -48,7 +48,7 @@ class Step(NamedTuple):
 def build(shape: str) -> tuple[list["Shard"], Layer]:
     """Every rank's shard, and the layer that they make up."""
     from moe_layer import MoEConfig, MoELayer
-    from moe_layer.checkpoint import select_experts
+    from moe_layer.layer import select_experts
     from moe_layer.parallel.shard import Shard
     from scripts.benchmark import ours
 

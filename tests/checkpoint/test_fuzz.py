@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from moe_layer import MoEError, load_layer, resources
+from moe_layer import MoEError, load_layer, settings
 from moe_layer.checkpoint import Checkpoint, model_names, read_config
 from tests.checkpoint.files import INDEX, join_file, split_file
 from tests.checkpoint.test_packed import VERSION_1
@@ -83,7 +83,7 @@ def fuzz(path, mutate, read, rounds):
 @pytest.mark.parametrize("name", model_names())
 def test_configs(name, tmp_path):
     path = tmp_path / "config.json"
-    path.write_bytes((resources.folder("configs") / "models" / f"{name}.json").read_bytes())
+    path.write_bytes((settings.data_folder("configs") / "models" / f"{name}.json").read_bytes())
     assert fuzz(path, mutate_json, lambda: read_config(path), 100) > 20
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moe_layer import load_layer, resources
+from moe_layer import load_layer, settings
 from moe_layer.checkpoint import Checkpoint, model_names, read_config
 from moe_layer.errors import CheckpointError, InputError, MoEError, UnsupportedError
 from tests.checkpoint.files import (
@@ -223,7 +223,7 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", model_names())
 def test_built_in_shapes_add_up_to_the_published_size(name):
     config = read_config(name)
-    stored = json.loads((resources.folder("configs") / "models" / f"{name}.json").read_text())
+    stored = json.loads((settings.data_folder("configs") / "models" / f"{name}.json").read_text())
     layers = stored["num_hidden_layers"] - stored.get("first_k_dense_replace", 0)
     width = config.num_experts * config.intermediate_size + config.shared_intermediate_size
     assert 0.9 < layers * 3 * config.hidden_size * width / (PARAMETERS[name] * 1e9) < 1

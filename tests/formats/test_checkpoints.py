@@ -9,10 +9,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from moe_layer import MoEError, load_layer, quantize, save_layer
-from moe_layer.checkpoint import load_share, select_experts
+from moe_layer.checkpoint import load_share
 from moe_layer.cli import main
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats import Fp8Block, Int4
+from moe_layer.layer import select_experts
 from tests.builders import FULL, make_layer
 from tests.checkpoint.files import CONFIG, edit_json, edit_shard, snapshot
 from tests.formats.cases import assert_same_bits, dense_twin, each_default, each_format

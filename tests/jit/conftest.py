@@ -1,6 +1,6 @@
 import pytest
 
-from moe_layer import resources
+from moe_layer import settings
 from moe_layer.jit import builder
 
 
@@ -27,7 +27,7 @@ def headers(tmp_path, monkeypatch):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    monkeypatch.setattr(resources, "folder", lambda name: root)
+    monkeypatch.setattr(settings, "data_folder", lambda name: root)
     return root
 
 

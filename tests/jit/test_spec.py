@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from moe_layer import jit, resources
+from moe_layer import jit, settings
 from moe_layer.errors import InputError
 from moe_layer.jit import spec
 from moe_layer.jit.spec import key
@@ -35,7 +35,7 @@ def test_key_holds_no_path_or_time(headers, tmp_path, monkeypatch):
     moved = shutil.move(headers, tmp_path / "elsewhere")
     for file in moved.rglob("*.cuh"):
         os.utime(file, (1, 1))
-    monkeypatch.setattr(resources, "folder", lambda name: moved)
+    monkeypatch.setattr(settings, "data_folder", lambda name: moved)
     assert key(WITH_HEADERS) == before
 
 

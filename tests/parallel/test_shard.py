@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import RouterConfig
-from moe_layer.checkpoint import select_experts
+from moe_layer.layer import select_experts
 from moe_layer.parallel.shard import Shard, share_of
 from tests import oracle
 from tests.builders import HIDDEN, make_layer, randn

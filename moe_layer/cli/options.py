@@ -1,11 +1,14 @@
-"""A weight format on a command line."""
+"""The options that `moe-layer` and the CMake build share: a dtype and a weight format."""
 
 import argparse
 from typing import Any
 
+import torch
+
 from moe_layer import formats
 from moe_layer.errors import ConfigError
 
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _FIELDS = ("group_size", "zero_points", "per_row")
 
 

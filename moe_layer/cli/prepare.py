@@ -1,16 +1,20 @@
-"""`moe-layer build`."""
+"""`moe-layer pack` and `moe-layer build`, which do ahead of time what loading and a first call would."""
 
 import torch
 
-from moe_layer import formats, jit
-from moe_layer.checkpoint import read_config
+from moe_layer import checkpoint, formats, jit
 from moe_layer.errors import InputError
 from moe_layer.formats import Format
 from moe_layer.ops.backend import kernels
 
 
-def run(model: str, dtype: torch.dtype, format: str | Format | None, arch: list[str] | None) -> None:
-    config = read_config(model)
+def pack(model: str, out: str, dtype: torch.dtype | None, format: str | Format | None) -> None:
+    files = checkpoint.pack(model, out, dtype=dtype, format=format)
+    print(f"Packed {len(files)} layers, {sum(file.stat().st_size for file in files) / 1e6:,.1f} MB, into {out}")
+
+
+def build(model: str, dtype: torch.dtype, format: str | Format | None, arch: list[str] | None) -> None:
+    config = checkpoint.read_config(model)
     format = formats.for_layer(config, format)
     if arch is None and torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from moe_layer import formats
-from moe_layer.checkpoint.fields import DTYPES, config_from_fields
+from moe_layer.checkpoint.family import DTYPES, config_from_fields
 from moe_layer.checkpoint.layout import Layout, parameter_shapes
 from moe_layer.checkpoint.schemes import Plain
 from moe_layer.checkpoint.source import PathLike, as_path, is_json, parse_json

@@ -1,4 +1,4 @@
-"""Checks the originals' arguments under their own names, and turns their options into our routing rules."""
+"""Translates the originals' arguments, options and small steps into our checks, rules and stages."""
 
 import functools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer import ops
 from moe_layer.config import RouterConfig
 from moe_layer.errors import InputError
 from moe_layer.ops import checks
@@ -36,3 +37,19 @@ def as_rows(
         value = value[None].flatten(0, -2)
     checks.sizes(name, value, ("...", "width"), dtypes, device)
     return value
+
+
+def largest(keys: Tensor, count: int) -> Tensor:
+    """The int32 places of each row's largest keys, best first."""
+    return ops.route(keys.detach(), rule(top_k=count, score_after_top_k=True, renormalize=False))[0]
+
+
+def normalized(weights: Tensor) -> Tensor:
+    """Each row over its sum, in fp32. As in our router, zeros stay zeros."""
+    weights = weights.float()
+    return weights / (weights.sum(-1, keepdim=True) + RouterConfig.epsilon)
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, with zeros where the index is outside x."""
+    return ops.combine(x, index[:, None], x.new_ones(index.shape[0], 1, dtype=torch.float32))
