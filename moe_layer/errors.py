@@ -23,3 +23,9 @@ class CheckpointError(MoEError):
 
 class KernelError(MoEError, RuntimeError):
     """A kernel could not be compiled, loaded or launched."""
+
+
+def require(library: str, owner: object, *names: str) -> None:
+    """Raises if a release of a library lacks private names that we cannot do without."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise UnsupportedError(f"this {library} has no {missing[0]}; upgrade moe_layer, or use an older {library}")

@@ -3,6 +3,7 @@
 import torch
 
 from moe_layer import MoEConfig, MoELayer, RouterConfig
+from moe_layer.formats import Projection
 from moe_layer.weights import ExpertWeights, SharedWeights
 
 HIDDEN, INTERMEDIATE, EXPERTS = 128, 64, 16
@@ -53,6 +54,23 @@ def constant_layer(device, dtype, routed, shared=None, top_k=None, **router):
 
 def make_experts(device, dtype=torch.bfloat16, **fields) -> ExpertWeights:
     return make_layer(device, dtype, **fields).experts._weights()
+
+
+def dense_experts(gate_up, down):
+    return ExpertWeights(Projection(gate_up, halves=2), Projection(down))
+
+
+def changed(experts, **changes):
+    """`gate_up` and `down` each map fields of that projection to their new values."""
+    return experts._replace(**{name: getattr(experts, name)._replace(**fields) for name, fields in changes.items()})
+
+
+def stored_in_out(experts):
+    return ExpertWeights(*(projection._replace(weight=transposed(projection.weight)) for projection in experts))
+
+
+def interleaved(experts):
+    return changed(experts, gate_up={"interleaved": True})
 
 
 def make_shared(device, dtype=torch.bfloat16, **fields) -> SharedWeights:

@@ -50,14 +50,15 @@ def _affine(x, weight, bias, expert):
 
 
 def one_expert(x, experts, expert, activation):
-    gate_up = _affine(x.float(), experts.gate_up, experts.gate_up_bias, expert)
-    return _affine(activate(gate_up, activation, experts.interleaved), experts.down, experts.down_bias, expert)
+    gate_up = _affine(x.float(), experts.gate_up.weight, experts.gate_up.bias, expert)
+    middle = activate(gate_up, activation, experts.gate_up.interleaved)
+    return _affine(middle, experts.down.weight, experts.down.bias, expert)
 
 
 def experts(x, ids, weights, bundle, activation, weight_inputs=False):
     y = torch.zeros(x.shape, device=x.device)
     for expert in ids.unique().tolist():
-        if 0 <= expert < len(bundle.down):
+        if 0 <= expert < len(bundle.down.weight):
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
             weight = weights[tokens, slots, None].float()
             before, after = (weight, 1) if weight_inputs else (1, weight)

@@ -16,12 +16,14 @@ def refuse():
 
 torch.cuda._lazy_init = refuse
 sys.modules["transformers"] = None  # as if it were not installed
+sys.modules["fcntl"] = None  # as on Windows
+before = set(sys.modules)
 from moe_layer import *
 
 config = MoEConfig(hidden_size=8, intermediate_size=8, num_experts=2, router=RouterConfig(top_k=1))
 MoELayer(config)(torch.ones(8))
 assert not torch.cuda.is_initialized()
-assert "moe_layer.kernels" not in sys.modules
+assert not {name for name in set(sys.modules) - before if name.startswith("cuda")}
 """
 
 

@@ -20,10 +20,12 @@ from tests.builders import (
     EXPERTS,
     GROUPED_ROUTER,
     PLAIN_ROUTER,
+    interleaved,
     make_layer,
     misaligned,
     poison,
     randn,
+    stored_in_out,
     strided,
     transposed,
 )
@@ -126,7 +128,7 @@ def draw_slots(rng, tokens, top_k, experts, device):
 def call_on_given_ids(rng, kind, layer, device):
     top_k, bundle = rng.choice(kind.top_ks), layer.experts._weights()
     if kind.in_out:
-        bundle = bundle._replace(gate_up=transposed(bundle.gate_up), down=transposed(bundle.down), interleaved=True)
+        bundle = interleaved(stored_in_out(bundle))
     x = draw_tokens(rng, layer, top_k, device)
     arguments = (x, *draw_slots(rng, len(x), top_k, layer.config.num_experts, device))
     views = [LAYOUTS[rng.choice(list(LAYOUTS))](tensor) for tensor in arguments]
@@ -161,7 +163,8 @@ def test_random_layers_and_calls(device, chunk):
         # A chunk keeps to a few kinds, as each process must load every kernel that it uses.
         rng, kind = random.Random(seed), KINDS[(chunk + 7 * (seed % 2)) % len(KINDS)]
         layer, fp8 = draw_layer(rng, kind, device), isinstance(kind.format, Fp8Block)
-        dense = dense_twin(layer.experts) if kind.format else layer.experts._weights()._replace(interleaved=kind.in_out)
+        dense = dense_twin(layer.experts) if kind.format else layer.experts._weights()
+        dense = interleaved(dense) if kind.in_out else dense
         for call in range(CALLS):
             try:
                 y, x, *slots = (call_with_the_router if kind.router else call_on_given_ids)(rng, kind, layer, device)

@@ -6,8 +6,8 @@
 namespace moe {
 
 struct Dense {
-  static constexpr int kBits = 16;
-  static constexpr bool kFp8 = false, kHasScales = false;
+  static constexpr int kBits = 16, kPlanes = 0;
+  static constexpr bool kFp8Tokens = false, kExpands = false;
 
   template <int kDepth>
   struct Scales {};

@@ -1,10 +1,12 @@
-// What a weight format tells the GEMM kernels. The layouts in memory are described in moe_layer/formats.
+// What a weight format tells the GEMM kernels. moe_layer/formats states the same four traits, and the layouts.
 //
 //   kBits                of a weight
-//   kFp8                 whether tokens are quantised too, and scales applied to the products; otherwise
+//   kFp8Tokens           whether tokens are quantised to e4m3 too, and scales applied to the products
+//   kExpands             whether weights become 16-bit values in registers; without WGMMA, dense ones pass there too
+//   kPlanes              the tensors beside the data: scales, zero points
 //   fetch<...>(...)      reads a lane's part of one slab of a block from shared memory, which
 //   expand<Element>(...) turns into the MMA's A fragments
-//   Scales<kDepth>       a block's scales in a stage of kDepth, if kHasScales, which
+//   Scales<kDepth>       a block's part of the planes in a stage of kDepth, which
 //   load_scales(...)     copies with cp.async, in the whole weight warp
 #pragma once
 

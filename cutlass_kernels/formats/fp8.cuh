@@ -12,8 +12,8 @@
 namespace moe {
 
 struct Fp8 {
-  static constexpr int kBits = 8;
-  static constexpr bool kFp8 = true, kHasScales = true;
+  static constexpr int kBits = 8, kPlanes = 1;
+  static constexpr bool kFp8Tokens = true, kExpands = false;
   static constexpr int kBlock = 128;
 
   template <int kDepth>

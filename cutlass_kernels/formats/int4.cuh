@@ -7,8 +7,8 @@ namespace moe {
 
 template <int kGroup, bool kZeroPoints, class Scale>
 struct Int4 {
-  static constexpr int kBits = 4;
-  static constexpr bool kFp8 = false, kHasScales = true;
+  static constexpr int kBits = 4, kPlanes = 1 + kZeroPoints;
+  static constexpr bool kFp8Tokens = false, kExpands = true;
 
   template <int kDepth>
   struct Scales {

@@ -9,8 +9,8 @@
 namespace moe {
 
 struct Mxfp4 {
-  static constexpr int kBits = 4;
-  static constexpr bool kFp8 = false, kHasScales = true;
+  static constexpr int kBits = 4, kPlanes = 1;
+  static constexpr bool kFp8Tokens = false, kExpands = true;
 
   template <int kDepth>
   using Scales = GroupValues<unsigned char, 32, kDepth>;

@@ -17,7 +17,7 @@ struct Epilogue {
   static constexpr int kRowVectors = kRowBytes / 16;
   static constexpr int kPassTokens = Pipeline<C>::kStagingBytes / kRowBytes;
 
-  static constexpr bool kQuantizes = C::Format::kFp8 && Op::kActivation != Activation::none;
+  static constexpr bool kQuantizes = C::Format::kFp8Tokens && Op::kActivation != Activation::none;
 
   // Calls `apply(sum, value)` on each accumulator with its weight row's entry in `table`, [experts, weight rows].
   template <class T, class Apply>
@@ -110,7 +110,7 @@ struct Epilogue {
 
   static MOE_DEVICE void run(Pipeline<C>& pipe, int consumer, int& buffer, const Gemm& gemm, const Work& work,
                              int column, Sums& sums, ActivationArgs args) {
-    if (C::Format::kFp8 && gemm.row_scales) {
+    if (C::Format::kFp8Tokens && gemm.row_scales) {
       by_row(gemm.row_scales, gemm, work, column, sums, [](float& sum, float scale) { sum *= scale; });
     }
     if (gemm.bias) {

@@ -27,7 +27,7 @@ MOE_DEVICE void prefetch_bytes(const void* from, int bytes) {
 // fewer, ptxas passes all of the gather's addresses through one register, and each copy waits for the one before.
 template <class C>
 MOE_DEVICE void divide_registers(bool producer) {
-  constexpr int kProducer = C::Format::kBits == 16 ? 72 : 56;
+  constexpr int kProducer = C::Format::kPlanes == 0 ? 72 : 56;
   if constexpr (C::kConsumers > 1 && C::kTokens > 64) {
     producer ? cutlass::arch::warpgroup_reg_dealloc<kProducer>()
              : cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducer) / 2>();

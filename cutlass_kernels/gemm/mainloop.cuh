@@ -80,7 +80,7 @@ struct Mainloop {
       using Wider = Mainloop<C, kTransposed, kWidth + C::kTokenStep>;
       if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums);
     }
-    if constexpr (kHopper && Format::kBits == 16) {
+    if constexpr (kHopper && !Format::kExpands && !Format::kFp8Tokens) {
       run_direct(pipe, cursor, work.steps, consumer, sums);
     } else {
 #pragma unroll
@@ -89,7 +89,7 @@ struct Mainloop {
 #pragma unroll 1
       do {
         pipe.wait_for_stage(cursor);
-        if constexpr (Format::kFp8) {
+        if constexpr (Format::kFp8Tokens) {
 #pragma unroll 1
           for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor, slab, consumer, gemm, sums);
         } else {

@@ -40,9 +40,9 @@ struct Pipeline {
   static constexpr int kWeightRowBytes = kStepDepth / 8 * C::Format::kBits;
   static constexpr int kBoxBytes = kWeightRowBytes < kSlabRowBytes ? kWeightRowBytes : kSlabRowBytes;
   static constexpr int kBoxes = kWeightRowBytes / kBoxBytes;
-  static constexpr int kTokenSlabs = C::Format::kFp8 ? C::kSlabs / 2 : C::kSlabs;  // FP8's are twice as deep
-  static constexpr bool kPremultiplied = C::Format::kFp8 && C::kTokens > 64;       // see scale_products.cuh
-  static constexpr bool kCopiesScales = C::Format::kHasScales && !kPremultiplied;
+  static constexpr int kTokenSlabs = C::Format::kFp8Tokens ? C::kSlabs / 2 : C::kSlabs;  // FP8's are twice as deep
+  static constexpr bool kPremultiplied = C::Format::kFp8Tokens && C::kTokens > 64;       // see scale_products.cuh
+  static constexpr bool kCopiesScales = C::Format::kPlanes > 0 && !kPremultiplied;
   static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
   static constexpr int kTokenWarps = C::kGather ? 2 : 1;
   static constexpr int kQueueSize = 4;
@@ -58,7 +58,7 @@ struct Pipeline {
   Stage stages[C::kStages];
   char staging[C::kConsumers][2][kStagingBytes];
   alignas(16) float token_scales[C::kStages][kPremultiplied ? 4 : kTokenSlabs]
-                                [C::Format::kFp8 ? ceil_div(C::kTokens, 16) * 16 : 1];
+                                [C::Format::kFp8Tokens ? ceil_div(C::kTokens, 16) * 16 : 1];
   typename C::Format::template Scales<kStepDepth> scales[C::kStages][kBlocks];
   Work queue[kQueueSize];
   Barrier::ValueType full[C::kStages], empty[C::kStages];

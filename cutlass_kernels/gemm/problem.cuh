@@ -1,8 +1,8 @@
 // What a grouped GEMM computes, and the unit in which its work is handed out.
 //
-// out[row, column] = activation(in[source(row)] . weight[expert(row), column] + bias). Weights sit on the MMA's M side
-// and tokens on its N side, so a tile is as wide as its expert's real row count, in steps of 16. A consumer warpgroup
-// holds two blocks of 64 weight rows: 128 output columns, or the gate and up rows of 64.
+// out[row, column] = activation(input[source(row)] . weight[expert(row), column] + bias). Weights sit on the MMA's M
+// side and tokens on its N side, so a tile is as wide as its expert's real row count, in steps of 16. A consumer
+// warpgroup holds two blocks of 64 weight rows: 128 output columns, or the gate and up rows of 64.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -16,13 +16,13 @@ inline constexpr int kSlabRowBytes = 128;
 inline constexpr int kWarpgroupThreads = 128;
 
 // A tensor of (bytes, rows, experts): TMA's description of it, or where there is no TMA a plain one.
-union alignas(64) TensorMap {
+struct alignas(64) TensorMap {
   struct Plain {
     const char* data;
     i64 expert_stride;
     int row_stride, bytes, rows;
   } plain;
-  u64 opaque[16];
+  char rest[96];
 };
 
 // 64 rows of one expert, from `byte` on.
@@ -38,7 +38,7 @@ struct Gemm {
     const void* zeros;
     const float* row_scales;  // [experts, weight rows], or null
   };
-  const void* in;
+  const void* input;
   void* out;         // [rows, columns]
   const void* bias;  // [experts, weight rows], or null
   u32 in_stride;     // in bytes

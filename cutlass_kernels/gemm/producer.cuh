@@ -58,7 +58,7 @@ MOE_DEVICE u32 source_of(const Work& work, const int* sources, int token) {
 template <class C>
 struct Gather {
   using P = Pipeline<C>;
-  static constexpr int kPasses = C::kTokens / 8, kScalePasses = C::Format::kFp8 && P::kCopiesScales;
+  static constexpr int kPasses = C::kTokens / 8, kScalePasses = C::Format::kFp8Tokens && P::kCopiesScales;
   static constexpr int kPassStep = kPasses < 4 ? kPasses : C::kTokens <= 64 ? 2 : 4;
 
   u32 from[kPasses + kScalePasses];  // where each row starts, in units of 16 bytes
@@ -68,8 +68,9 @@ struct Gather {
     if constexpr (kUsed < kPasses) {
       if (work.rows > 8 * kUsed) return copy<kUsed + kPassStep>(pipe, cursor, gemm, work);
     }
-    const int thread = threadIdx.x % 64, byte = thread % 8 * 16, row_bytes = gemm.depth * (C::Format::kFp8 ? 1 : 2);
-    const char* in = static_cast<const char*>(gemm.in);
+    const int thread = threadIdx.x % 64, byte = thread % 8 * 16,
+              row_bytes = gemm.depth * (C::Format::kFp8Tokens ? 1 : 2);
+    const char* in = static_cast<const char*>(gemm.input);
 #pragma unroll 1
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.advance()) {
       const int start = step * P::kTokenSlabs * kSlabRowBytes;
@@ -97,7 +98,7 @@ struct Gather {
     }
   }
 
-  // The slow way, for a place outside `gemm.in`, which reads as zeros. Each warp chooses its way alone, so both ways
+  // The slow way, for a place outside `gemm.input`, which reads as zeros. Each warp chooses its way alone, so both ways
   // must give a warp the same rows.
   static MOE_DEVICE void copy_checked(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work,
                                       const int* sources) {
@@ -111,7 +112,7 @@ struct Gather {
         const u32 place = sources[work.row + row];
         const bool exists = place < gemm.in_rows && start < 2 * gemm.depth;
         copy_async(shared_address(pipe.stages[cursor.index].tokens[slab]) + swizzled<kSlabRowBytes>(row, byte),
-                   static_cast<const char*>(gemm.in) + (exists ? u64(place) * gemm.in_stride + start : 0), exists);
+                   static_cast<const char*>(gemm.input) + (exists ? u64(place) * gemm.in_stride + start : 0), exists);
       }
       arrive_after_copies(pipe.full[cursor.index]);
     }

@@ -47,7 +47,7 @@ struct ScaleProducts {
           weights[i][j] = gemm.scales && place.row < gemm.columns && step + j < work.steps ? __ldca(scales + j) : 1.0f;
         }
       }
-      const char* scales = static_cast<const char*>(gemm.in) + Format::scales_offset(gemm.depth) + 4 * step;
+      const char* scales = static_cast<const char*>(gemm.input) + Format::scales_offset(gemm.depth) + 4 * step;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto* four = reinterpret_cast<const float4*>(indexed(scales, places[i], gemm.in_stride));

@@ -23,7 +23,7 @@ struct TileGemm {
     TensorMap tokens;  // (bytes, rows), without kGather
     Tuning tuning;
     const int* offsets;  // [experts + 1], or null for one expert with all rows
-    const int* sources;  // with kGather: each row's place in gemm.in, or null for its own
+    const int* sources;  // with kGather: each row's place in gemm.input, or null for its own
     int* claimed;        // starts at zero
     int experts, rows;
     int tile_rows;  // the most that a block takes: a multiple of kTokenStep, up to kTokens
@@ -141,7 +141,7 @@ struct TileGemm {
   MOE_DEVICE void load_tokens(Cursor<C::kStages>& cursor, const Work& work) {
     if constexpr (C::kGather) {
       // Only the plain grouped GEMM takes a user's places.
-      Gather<C>::template run<C::Format::kBits == 16>(shared.pipe, cursor, args.gemm, work, args.sources);
+      Gather<C>::template run<C::Format::kPlanes == 0>(shared.pipe, cursor, args.gemm, work, args.sources);
     } else {
       load_token_boxes(shared.pipe, cursor, args.tokens, work);
     }

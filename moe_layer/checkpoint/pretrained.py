@@ -12,7 +12,7 @@ from moe_layer.checkpoint.schemes import Fp8, QuantizedWeight
 from moe_layer.checkpoint.source import PathLike, Source, is_index, is_json, locate, read_json
 from moe_layer.checkpoint.tensors import Tensors
 from moe_layer.errors import CheckpointError, InputError
-from moe_layer.weights import projections
+from moe_layer.weights import blank_projections
 
 _LAYER = re.compile(r"(.*?\blayers\.\d+\.)")
 # The last projection of a dense MLP, which stands under the same name as the MoE block does in other layers.
@@ -77,10 +77,10 @@ class Checkpoint:
 
     def _cut_fused_scales(self, layout: Layout) -> None:
         """transformers 5.27 saves each expert's FP8 weights apart, but leaves their scales in one tensor."""
-        for projection in projections(self.config):
-            keys = layout.keys[f"experts.{projection.name}"]
+        for name in blank_projections(self.config):
+            keys = layout.keys[f"experts.{name}"]
             stem, per_expert, _ = keys[0].partition(EXPERT)
-            if per_expert and (fused := f"{stem}{projection.name}_scale_inv") in self.tensors.keys:
+            if per_expert and (fused := f"{stem}{name}_scale_inv") in self.tensors.keys:
                 experts = range(self.config.num_experts)
                 self.tensors.cut(fused, [key.format(expert=e) + "_scale_inv" for e in experts for key in keys])
 

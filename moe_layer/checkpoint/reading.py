@@ -12,9 +12,9 @@ from moe_layer.checkpoint.schemes import Mxfp4Blocks, QuantizedWeight
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, UnsupportedError
-from moe_layer.formats import Format, Packed
+from moe_layer.formats import Format, Projection
 from moe_layer.layer import MoELayer, select_experts
-from moe_layer.weights import projections
+from moe_layer.weights import blank_projections
 
 Share = Callable[[int], range]  # from the number of experts to those that are held
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,7 +30,7 @@ class StoredLayer:
 
     def __init__(self, tensors: Tensors, layout: Layout, config: MoEConfig) -> None:
         self._tensors, self._config = tensors, config
-        self._projections = {f"experts.{projection.name}": projection for projection in projections(config)}
+        self._projections = {f"experts.{name}": blank for name, blank in blank_projections(config).items()}
         self._quantized: dict[str, QuantizedWeight] = {}
         scheme, count = layout.scheme, config.num_experts
         routed = [key for name in self._projections for key in layout.expand(name, count)]
@@ -89,21 +89,23 @@ class StoredLayer:
         layer = MoELayer(self._config, device="meta", dtype=dtype, batch_invariant=batch_invariant, format=format)
         held = share(self._config.num_experts)
         layer.experts = select_experts(layer.experts, held)
-        dtypes = {name: tensor.dtype for name, tensor in layer.state_dict().items()}
+        blank = dict([*layer.named_parameters(), *layer.named_buffers()])
+        dtypes = {name: tensor.dtype for name, tensor in blank.items()}
         if self._wide_router:
             dtypes["router.weight"] = torch.float32
         if format is not None and format == self.format:
             dtypes |= {f"{name}_scales": self._scale_dtype(format) for name in self._projections}
-        state = {n: torch.empty(like.shape, dtype=dtypes[n], device=device) for n, like in layer.state_dict().items()}
+        state = {n: torch.empty(like.shape, dtype=dtypes[n], device=device) for n, like in blank.items()}
+        layer.load_state_dict(state, assign=True)
+        projections = {f"experts.{name}": projection for name, projection in layer.experts._projections().items()}
         for name in parameter_shapes(self._config):
             if format is not None and name in self._projections:
-                self._fill_packed(Packed.find(state, name), format, name, held)
+                self._fill_packed(projections[name], format, name, held)
             elif is_routed(name):
                 for place, expert in enumerate(held):
                     self._fill(state[name][place], name, expert)
             else:
                 self._fill(state[name], name, None)
-        layer.load_state_dict(state, assign=True)
         return layer
 
     def _scale_dtype(self, format: Format) -> torch.dtype:
@@ -126,24 +128,21 @@ class StoredLayer:
                 part = self._tensors[key].read(index).to(out.device)
             _copy_rows(rows, part.mT if name in layout.transposed else part, name in layout.interleaved)
 
-    def _fill_packed(self, out: Packed, format: Format, name: str, held: range) -> None:
-        _, shape, halves = self._projections[name]
-        device = out.data.device
+    def _fill_packed(self, out: Projection, format: Format, name: str, held: range) -> None:
+        device = out.weight.device
         for place, expert in enumerate(held):
             if format == self.format:
                 pieces = [self._quantized[key].read(index, device) for key, index in self._pieces(name, expert)]
-                plain = Packed(
-                    *(self._stacked(parts, name) for parts in zip(*pieces, strict=True) if parts[0] is not None)
-                )
-                out.select(place).copy_(format.to_memory(plain))
+                stacked = {f: self._stacked([p.tensors()[f] for p in pieces], name) for f in pieces[0].tensors()}
+                out.select(place).copy_(format.to_memory(pieces[0].having(stacked)))
             else:
-                weight = torch.empty(shape[1:], dtype=torch.float32, device=device)
+                weight = torch.empty(out.shape[1:], dtype=torch.float32, device=device)
                 self._fill(weight, name, expert)
-                format.quantize_into(out.select(place), weight, halves)
-        if format != self.format and not out.data.is_meta:
-            format.check_finite(out.scales, self._layout.keys[name][0].format(expert="*"))
+                format.quantize_into(out.select(place), weight)
+        if format != self.format and not out.weight.is_meta:
+            format.check_finite(out, self._layout.keys[name][0].format(expert="*"))
 
-    def _stacked(self, parts: tuple[Tensor, ...], name: str) -> Tensor:
+    def _stacked(self, parts: list[Tensor], name: str) -> Tensor:
         rows = torch.cat(parts) if parts[1:] else parts[0]
         return torch.cat([rows[0::2], rows[1::2]]) if name in self._layout.interleaved else rows
 

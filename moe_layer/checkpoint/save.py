@@ -19,10 +19,11 @@ from moe_layer.checkpoint.family import DTYPES
 from moe_layer.checkpoint.pretrained import Checkpoint
 from moe_layer.checkpoint.source import PathLike, as_path, is_json
 from moe_layer.errors import CheckpointError, InputError
-from moe_layer.formats import Format, Packed
-from moe_layer.formats.base import chunks
+from moe_layer.formats import Format, Projection
+from moe_layer.formats.base import chunks, scales_of
 from moe_layer.layer import MoELayer
-from moe_layer.weights import projections
+from moe_layer.layer.moe import are_one_layer
+from moe_layer.layer.packed import ORDER_KEY
 
 _BAR_WIDTH = 30
 
@@ -31,6 +32,8 @@ def save_layer(layer: MoELayer, path: PathLike) -> None:
     """Writes a layer to one packed file, which `load_layer` reads. A write that fails leaves an older file whole."""
     if not isinstance(layer, MoELayer):
         raise InputError(f"save_layer takes a MoELayer, not a {type(layer).__name__}.")
+    if not are_one_layer(layer.router, layer.experts, layer.shared):
+        raise InputError("A part of the layer was patched or replaced by one that a file cannot describe.")
     path = as_path(path)
     if is_json(path) or os.path.isdir(path):
         raise InputError(f"Cannot save a layer as {path}. Give a file name such as layer.safetensors.")
@@ -76,16 +79,16 @@ def _checked_state(layer: MoELayer, format: Format | None) -> dict[str, Tensor]:
             raise InputError(f"The layer's {name} does not match its config, so the file could not be loaded again.")
         if state[name].is_meta:
             raise InputError(f"The layer's {name} is on the meta device, so it has no data to save.")
-        is_packed = name.removeprefix("experts.") in blank.experts._buffers
+        is_packed = name.removeprefix("experts.") in (ORDER_KEY, *dict(blank.experts.named_buffers()))
         if (dtype := layer.experts.dtype if is_packed else state[name].dtype) not in DTYPES.values():
             raise InputError(f"The layer's {name} is {dtype}. A file holds {', '.join(DTYPES)}.")
     return state
 
 
-def _plain_on_cpu(weight: Packed, format: Format, shape: tuple[int, ...], halves: int) -> Packed:
-    plain = format.empty(shape, halves, weight.scales.dtype, "cpu", plain=True)
-    for run in chunks(weight.data):
-        plain.select(run).copy_(format.to_plain(weight.select(run)))
+def _plain_on_cpu(packed: Projection, format: Format) -> Projection:
+    plain = format.empty(packed, scales_of(packed).dtype, "cpu", plain=True)
+    for run in chunks(packed.weight):
+        plain.select(run).copy_(format.to_plain(packed._replace(bias=None).select(run)))
     return plain
 
 
@@ -93,9 +96,9 @@ def _write(layer: MoELayer, path: Path, layer_index: int | None = None) -> None:
     format = getattr(layer.experts, "format", None)
     state = _checked_state(layer, format)
     if format is not None:
-        for name, shape, halves in projections(layer.config):
-            key = f"experts.{name}"
-            state |= _plain_on_cpu(Packed.find(state, key), format, shape, halves).named(key)
+        del state[f"experts.{ORDER_KEY}"]
+        for name, packed in layer.experts._projections().items():
+            state |= _plain_on_cpu(packed, format).named(f"experts.{name}")
     description = layer_file.Description(layer.config, layer.experts.dtype, layer_index, format)
     path.touch()
     mode = path.stat().st_mode  # safetensors may make its file private, whatever the umask

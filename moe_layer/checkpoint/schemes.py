@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.errors import CheckpointError, UnsupportedError
-from moe_layer.formats import Format, Fp8Block, Packed, fp8_block, int4
-from moe_layer.formats.base import SUFFIXES, Shape
+from moe_layer.formats import Format, Fp8Block, Projection, fp8_block, int4
+from moe_layer.formats.base import Shape
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WORDS, _BYTES = (torch.int32,), (torch.uint8,)
@@ -42,9 +42,9 @@ class Scheme:
     def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
         raise NotImplementedError
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
         """The stored tensors of one matrix, in the format's plain layout."""
-        return Packed(*parts)
+        return Projection(parts[0]).having(dict(zip(self.format.planes, parts[1:], strict=True)))
 
     def check_extras(self, tensors: Tensors, key: str, depth: int) -> None:
         pass
@@ -60,7 +60,7 @@ class Plain(Scheme):
     """Our own packed files."""
 
     def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key + suffix for suffix in SUFFIXES[: 2 + self.format.zero_points]]
+        return [key, *(f"{key}_{plane}" for plane in self.format.planes)]
 
     def covers(self, tensors: Tensors, key: str) -> bool:
         return key.startswith("experts.")
@@ -100,7 +100,7 @@ class Fp8(Scheme):
         scales = Expected((*_FLOATS, torch.float8_e8m0fnu), list(dict.fromkeys(shapes)))
         return [Expected((torch.float8_e4m3fn,), [(rows, depth)]), scales]
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
         return self.format.from_scales(parts[0], parts[1], halves)
 
 
@@ -113,8 +113,8 @@ class Mxfp4Blocks(Scheme):
     def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
         return [Expected(_BYTES, [(rows, depth // 32, 16)]), Expected(_BYTES, [(rows, depth // 32)])]
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
-        return Packed(parts[0].flatten(-2), parts[1])
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
+        return Projection(parts[0].flatten(-2), parts[1])
 
 
 class CompressedMxfp4(Plain):
@@ -130,7 +130,7 @@ class CompressedInt4(Scheme):
     """compressed-tensors' W4A16."""
 
     def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key + suffix for suffix in ("_packed", "_scale", "_zero_point")[: 2 + self.format.zero_points]]
+        return [key + suffix for suffix in ("_packed", "_scale", "_zero_point")[: 1 + len(self.format.planes)]]
 
     def extras(self, key: str) -> list[str]:
         return [key + "_shape", key + "_g_idx"]
@@ -146,7 +146,7 @@ class CompressedInt4(Scheme):
         zeros = Expected(_WORDS, [(-(-rows // 8), groups)])
         return [Expected(_WORDS, [(rows, depth // 8)]), Expected(_FLOATS, [(rows, groups)]), zeros]
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
         return int4.from_compressed_tensors(*parts)
 
 
@@ -164,7 +164,7 @@ class Awq(Scheme):
         data = Expected(_WORDS, [(depth, rows // 8)])
         return [data, Expected(_FLOATS, [(groups, rows)]), Expected(_WORDS, [(groups, rows // 8)])]
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
         return int4.from_awq(*parts)
 
 
@@ -186,9 +186,9 @@ class Gptq(Awq):
     def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
         return [Expected(_WORDS, [(depth // 8, rows)]), *super().expected(rows, depth, halves)[1:]]
 
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Packed:
+    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
         plain = int4.from_gptq(parts[0], parts[1], parts[2], self.version)
-        if self.format.zero_points:
+        if "zeros" in self.format.planes:
             return plain
         if plain.zeros is not None and (plain.zeros != int4.MIDDLE).any():
             raise CheckpointError(
@@ -227,10 +227,11 @@ class QuantizedWeight:
                 needs = " or ".join(str(list(option)) for option in wanted)
                 raise CheckpointError(f"{part} has the shape {list(part.shape)}, but the config needs {needs}.")
 
-    def read(self, expert: int | None, device: torch.device) -> Packed:
+    def read(self, expert: int | None, device: torch.device) -> Projection:
         """In the plain layout. `expert` picks one matrix out of a tensor that holds them all."""
-        return self.scheme.decode([part.read(expert).to(device) for part in self.parts], self.halves, self.parts[0])
+        plain = self.scheme.decode([part.read(expert).to(device) for part in self.parts], self.halves, self.parts[0])
+        return plain._replace(format=self.scheme.format, halves=self.halves)
 
     def expand(self, expert: int | None, device: torch.device) -> Tensor:
         """In fp32."""
-        return self.scheme.format.dequantize(self.read(expert, device), self.halves)
+        return self.scheme.format.dequantize(self.read(expert, device))

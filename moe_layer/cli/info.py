@@ -7,7 +7,7 @@ import torch
 
 from moe_layer import jit
 from moe_layer.checkpoint import read_config
-from moe_layer.ops.path import path_of
+from moe_layer.ops.choice import path_of
 
 _PACKAGES = ("moe-layer", "transformers", "safetensors", "cuda-bindings", "nvidia-cutlass")
 
@@ -31,7 +31,7 @@ def run(model: str | None, dtype: torch.dtype) -> None:
             f"{config.router.top_k} of {config.num_experts} experts, {config.resolved_activation.name}"
         )
         widths = config.hidden_size, config.intermediate_size, config.shared_intermediate_size
-        paths = {f"path on {device}": path_of(device, dtype, *widths) for device in gpus or [torch.device("cpu")]}
+        paths = {f"path on {device}": path_of(device, dtype, widths) for device in gpus or [torch.device("cpu")]}
         _print({"model": model, "layer": layer, **paths})
 
 

@@ -2,10 +2,9 @@
 
 import torch
 
-from moe_layer import checkpoint, formats, jit
+from moe_layer import checkpoint, formats, jit, kernels
 from moe_layer.errors import InputError
 from moe_layer.formats import Format
-from moe_layer.ops.backend import kernels
 
 
 def pack(model: str, out: str, dtype: torch.dtype | None, format: str | Format | None) -> None:
@@ -18,12 +17,12 @@ def build(model: str, dtype: torch.dtype, format: str | Format | None, arch: lis
     format = formats.for_layer(config, format)
     if arch is None and torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
-            kernels().warmup(config, dtype, torch.device("cuda", index), format)
+            kernels.warmup(config, dtype, torch.device("cuda", index), format)
             print(f"The kernels of {model} are ready for GPU {index}, {torch.cuda.get_device_name(index)}")
         return
-    cards, names = kernels().CARDS, arch or [kernels().H100.arch]
+    cards, names = kernels.CARDS, arch or [kernels.H100.arch]
     if unknown := [name for name in names if name not in cards]:
         raise InputError(f"--arch takes {', '.join(cards)}, not {unknown[0]}")
     for name in names:
-        cubins = jit.build(kernels().specs_for(config, dtype, cards[name], format))
+        cubins = jit.build(kernels.specs_for(config, dtype, cards[name], format))
         print(f"The {len(cubins)} kernels of {model} are ready for {name}")

@@ -8,6 +8,7 @@ from moe_layer import ops
 from moe_layer.compat._translation import FLOATS, as_rows, check_count, largest, normalized, rule, take_rows
 from moe_layer.config import Activation
 from moe_layer.errors import InputError, UnsupportedError
+from moe_layer.formats import Projection
 from moe_layer.ops import checks, fused
 from moe_layer.ops.checks import INDICES
 from moe_layer.weights import ExpertWeights, RouterWeights
@@ -47,10 +48,8 @@ def _experts(
     checks.tensor("down_proj_weight", down, (experts, intermediate, hidden), dtypes, x.device)
     checks.tensor("up_gate_proj_weight", up_gate, (experts, hidden, 2 * intermediate), dtypes, x.device)
     return ExpertWeights(
-        up_gate.mT,
-        down.mT,
-        _bias("up_gate_proj_bias", up_gate_bias, experts, 2 * intermediate, x),
-        _bias("down_proj_bias", down_bias, experts, hidden, x),
+        Projection(up_gate.mT, bias=_bias("up_gate_proj_bias", up_gate_bias, experts, 2 * intermediate, x), halves=2),
+        Projection(down.mT, bias=_bias("down_proj_bias", down_bias, experts, hidden, x)),
     )
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moe_layer.compat._translation import FLOATS, as_rows, check_count, rule
 from moe_layer.errors import InputError
-from moe_layer.ops import checks, scores
+from moe_layer.ops import balancing, checks
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
 
@@ -74,7 +74,7 @@ def fused_topk_with_score_function(
         if score_function == "softmax":
             raise InputError('expert_bias must be None with score_function="softmax"; it steers the other scores only')
         checks.tensor("expert_bias", expert_bias, (experts,), FLOATS, logits.device)
-    probs, routing_map = scores.route_dense(rows, config, expert_bias)
+    probs, routing_map = balancing.route_dense(rows, config, expert_bias)
     return probs if logits.dim() == 2 else probs.view(logits.shape), routing_map
 
 
@@ -84,7 +84,7 @@ def fused_compute_score_for_moe_aux_loss(logits: Tensor, topk: int, score_functi
     Scores other than the softmax are divided by their row's sum unless `topk` is 1.
     """
     rows = as_rows("logits", logits)
-    all_scores, routing_map = scores.route_dense(rows, rule(**_scoring(rows, topk, score_function)), keep_all=True)
+    all_scores, routing_map = balancing.route_dense(rows, rule(**_scoring(rows, topk, score_function)), keep_all=True)
     return routing_map, all_scores
 
 
@@ -97,4 +97,4 @@ def fused_moe_aux_loss(
     check_count("total_num_tokens", total_num_tokens)
     check_count("num_experts", num_experts)
     check_count("topk", topk)
-    return scores.aux_loss(rows, tokens_per_expert, num_experts * coeff / (topk * total_num_tokens**2))
+    return balancing.aux_loss(rows, tokens_per_expert, num_experts * coeff / (topk * total_num_tokens**2))

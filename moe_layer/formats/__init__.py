@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from moe_layer.config import MoEConfig
 from moe_layer.errors import ConfigError
 from moe_layer.formats.base import Format
-from moe_layer.formats.base import Packed as Packed
+from moe_layer.formats.base import Projection as Projection
 from moe_layer.formats.fp8_block import Fp8Block
 from moe_layer.formats.int4 import Int4
 from moe_layer.formats.mxfp4 import Mxfp4

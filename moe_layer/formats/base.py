@@ -1,11 +1,12 @@
-"""What every weight format provides.
+"""A projection of the experts, dense or packed, and what every weight format provides.
 
 A format has two layouts. The *plain* one is what files hold, and what `quantize` and `dequantize` work on: values in
 order, and the weight's row as the first axis of the scales. The one *in memory* is whatever suits the kernels.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -15,38 +16,54 @@ from moe_layer.config import _Config
 from moe_layer.errors import InputError, UnsupportedError
 
 Shape = tuple[int, ...]
-SUFFIXES = ("", "_scales", "_zeros")  # of a projection's name, for each field of Packed
+Device = torch.device | str | int | None
 
 # Weights to convert at once: enough to hide a GPU's launches, and on a CPU few enough to stay in cache.
 _GPU_CHUNK, _CPU_CHUNK = 2**26, 2**19
 
 
-class Packed(NamedTuple):
-    """One projection, of one expert or with the expert as its first axis."""
+class Projection(NamedTuple):
+    """One matrix of each expert. Every tensor has the expert as its first axis, until `select` takes one."""
 
-    data: Tensor
-    scales: Tensor
+    weight: Tensor  # [E, rows, depth], with either inner stride 1; with a format, its data
+    scales: Tensor | None = None  # this and the next are the planes, of which a format names those that it has
     zeros: Tensor | None = None
+    bias: Tensor | None = None  # [E, rows]
+    format: "Format | None" = None
+    halves: int = 1  # 2 where the rows are a gate's and an up's
+    interleaved: bool = False  # those alternate; otherwise the gate's come first
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
-        return Packed(function(self.data), function(self.scales), None if self.zeros is None else function(self.zeros))
+    @property
+    def shape(self) -> Shape:
+        """When dense."""
+        *lead, stored = self.weight.shape
+        return *lead, stored * (1 if self.format is None else self.format.values_per_byte)
 
-    def select(self, experts: int | slice) -> "Packed":
-        return self.map(lambda tensor: tensor[experts])
+    def tensors(self) -> dict[str, Tensor]:
+        return {field: value for field, value in self._asdict().items() if isinstance(value, Tensor)}
+
+    def having(self, tensors: Mapping[str, Any]) -> "Projection":
+        return self._replace(**tensors)
+
+    def select(self, experts: int | slice) -> "Projection":
+        return self.having({field: tensor[experts] for field, tensor in self.tensors().items()})
 
     def named(self, name: str) -> dict[str, Tensor]:
         """The tensors under their names in a module or a file."""
-        return {name + suffix: tensor for suffix, tensor in zip(SUFFIXES, self, strict=True) if tensor is not None}
+        return {f"{name}_{field}".removesuffix("_weight"): tensor for field, tensor in self.tensors().items()}
 
-    @classmethod
-    def find(cls, tensors: Mapping[str, Any], name: str) -> "Packed":
-        """The inverse of `named`."""
-        return cls(tensors[name], tensors[name + SUFFIXES[1]], tensors.get(name + SUFFIXES[2]))
+    def copy_(self, source: "Projection") -> None:
+        for field, values in source.tensors().items():
+            getattr(self, field).copy_(values)
 
-    def copy_(self, source: "Packed") -> None:
-        for target, values in zip(self, source, strict=True):
-            if target is not None and values is not None:
-                target.copy_(values)
+    def dequantize(self) -> Tensor:
+        """The values of a projection that is in the layout of memory: in fp32, unless it is dense."""
+        return self.weight if self.format is None else self.format.dequantize(self.format.to_plain(self))
+
+
+def scales_of(packed: Projection) -> Tensor:
+    assert packed.scales is not None
+    return packed.scales
 
 
 def chunks(weight: Tensor) -> Iterator[slice]:
@@ -57,21 +74,28 @@ def chunks(weight: Tensor) -> Iterator[slice]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Format(_Config):
-    """In the methods, a weight is [..., rows, depth], and `halves` is 2 where its rows are a gate's, then an up's."""
+    """A format states its traits, which cutlass_kernels/formats/format.cuh has under the same names."""
 
     name: ClassVar[str]
-    if TYPE_CHECKING:  # each format sets these; unannotated, they stay out of its fields
+    fp8_tokens = False  # tokens are quantised to e4m3 too, and scales are applied to the products
+    expands = False  # weights become 16-bit values in registers
+    if TYPE_CHECKING:  # annotated at run time, these would count among the fields
+        bits: ClassVar[int]  # of a weight
+        data_dtype: ClassVar[torch.dtype]
+        scale_dtypes: ClassVar[tuple[torch.dtype, ...]]
 
-        @property
-        def data_dtype(self) -> torch.dtype: ...
-        @property
-        def scale_dtypes(self) -> tuple[torch.dtype, ...]: ...
-        @property
-        def values_per_byte(self) -> int: ...
-        @property
-        def depth_multiple(self) -> int: ...
-        @property
-        def zero_points(self) -> bool: ...
+    @property
+    def planes(self) -> dict[str, tuple[torch.dtype, ...]]:
+        """The tensors beside the data, by their field of Projection, with the dtypes that each may have."""
+        return {"scales": self.scale_dtypes}
+
+    @property
+    def values_per_byte(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def depth_multiple(self) -> int:
+        return 1
 
     def __post_init__(self) -> None:
         self._seal()
@@ -91,49 +115,40 @@ class Format(_Config):
         return dtype if dtype in self.scale_dtypes else self.scale_dtypes[0]
 
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
-        """The shape of one expert's scales, and of its zero points."""
+        """The shape of each plane of one expert."""
         raise NotImplementedError
 
-    def empty(
-        self,
-        shape: Shape,
-        halves: int,
-        dtype: torch.dtype,
-        device: torch.device | str | int | None,
-        plain: bool = False,
-    ) -> Packed:
-        """Room for the weight [experts, rows, depth] of a layer of `dtype`."""
-        experts, rows, depth = shape
-        scales = (experts, *self.scale_shape(rows, depth, halves, plain))
-        return Packed(
-            torch.empty(experts, rows, depth // self.values_per_byte, dtype=self.data_dtype, device=device),
-            torch.empty(scales, dtype=self.scale_dtype(dtype), device=device),
-            torch.empty(scales, dtype=torch.uint8, device=device) if self.zero_points else None,
-        )
+    def empty(self, like: Projection, dtype: torch.dtype, device: Device, plain: bool = False) -> Projection:
+        """Room for the weights of `like`, in a layer of `dtype`."""
+        (experts, rows, depth), room = like.shape, partial(torch.empty, device=device)
+        shape = (experts, *self.scale_shape(rows, depth, like.halves, plain))
+        data = room(experts, rows, depth // self.values_per_byte, dtype=self.data_dtype)
+        planes = {name: room(shape, dtype=dtype if dtype in kinds else kinds[0]) for name, kinds in self.planes.items()}
+        return Projection(data, format=self, halves=like.halves).having(planes)
 
-    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Packed:
-        """The weight in the plain layout. A weight that is not finite gets a scale that `check_finite` refuses."""
+    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Projection:
+        """[..., rows, depth] in the plain layout. A weight that is not finite gets a scale that is not either."""
         raise NotImplementedError
 
-    def quantize_into(self, out: Packed, weight: Tensor, halves: int) -> None:
+    def quantize_into(self, out: Projection, weight: Tensor) -> None:
         """Fills `out`, which is in the layout of memory."""
-        out.copy_(self.to_memory(self.quantize(weight, halves, out.scales.dtype)))
+        out.copy_(self.to_memory(self.quantize(weight, out.halves, scales_of(out).dtype)))
 
-    def dequantize(self, plain: Packed, halves: int) -> Tensor:
+    def dequantize(self, plain: Projection) -> Tensor:
         """The weight in fp32, exactly."""
         raise NotImplementedError
 
-    def check_finite(self, scales: Tensor, name: str) -> None:
-        if not self._finite(scales).all():
+    def check_finite(self, packed: Projection, name: str) -> None:
+        if not self._finite(scales_of(packed)).all():
             raise InputError(f"{name} holds NaN, infinity or a value too large for {self.name}")
 
     def _finite(self, scales: Tensor) -> Tensor:
         return scales.isfinite()
 
-    def to_memory(self, plain: Packed) -> Packed:
+    def to_memory(self, plain: Projection) -> Projection:
         return plain
 
-    def to_plain(self, packed: Packed) -> Packed:
+    def to_plain(self, packed: Projection) -> Projection:
         return packed
 
     def round_input(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layer.formats.base import Format, Packed, Shape
+from moe_layer.formats.base import Format, Projection, Shape, scales_of
 
 BLOCK = 128
 _LARGEST = 448.0
@@ -52,9 +52,8 @@ class Fp8Block(Format):
     name = "fp8_block"
     data_dtype = torch.float8_e4m3fn
     scale_dtypes = (torch.float32,)
-    values_per_byte = 1
-    depth_multiple = 1
-    zero_points = False
+    bits = 8
+    fp8_tokens = True
 
     def __post_init__(self) -> None:
         self._check_bools("per_row")
@@ -70,17 +69,19 @@ class Fp8Block(Format):
         each_row = scales.unflatten(-2, (halves, -1)).repeat_interleave(BLOCK, dim=-2)[..., : rows // halves, :]
         return each_row.flatten(-3, -2)[..., None]
 
-    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Packed:
+    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Projection:
         rows, depth = weight.shape[-2:]
         blocks = _padded(weight, -1)
         amax = blocks.abs().amax(-1)
         amax = amax.amax(-1) if self.per_row else _padded(amax.unflatten(-2, (halves, -1)), -2).amax(-2).flatten(-3, -2)
         scales = _scale_for(amax)
-        return Packed(_e4m3(blocks / self._spread(scales, rows, halves)).flatten(-2)[..., :depth], scales)
+        data = _e4m3(blocks / self._spread(scales, rows, halves)).flatten(-2)[..., :depth]
+        return Projection(data, scales, format=self, halves=halves)
 
-    def dequantize(self, plain: Packed, halves: int) -> Tensor:
-        rows, depth = plain.data.shape[-2:]
-        return _padded(plain.data.float(), -1).mul_(self._spread(plain.scales, rows, halves)).flatten(-2)[..., :depth]
+    def dequantize(self, plain: Projection) -> Tensor:
+        rows, depth = plain.weight.shape[-2:]
+        scales = self._spread(scales_of(plain), rows, plain.halves)
+        return _padded(plain.weight.float(), -1).mul_(scales).flatten(-2)[..., :depth]
 
     def round_input(self, x: Tensor) -> Tensor:
         blocks = _padded(x.detach(), -1)
@@ -88,11 +89,11 @@ class Fp8Block(Format):
         rounded = (_e4m3(blocks * scales.reciprocal()).float() * scales).flatten(-2)[..., : x.shape[-1]]
         return rounded + (x - x.detach()) if x.requires_grad else rounded  # the gradient passes straight through
 
-    def from_scales(self, data: Tensor, scales: Tensor, halves: int) -> Packed:
+    def from_scales(self, data: Tensor, scales: Tensor, halves: int) -> Projection:
         """A published weight, whose scales may have any float dtype, or be one for a matrix or for each half."""
         *experts, rows, depth = data.shape
         shape = (*experts, *self.scale_shape(rows, depth, halves))
         scales = scales.float()
         if scales.shape != shape:
             scales = scales.reshape(-1, 1).expand(-1, math.prod(shape) // scales.numel()).reshape(shape).contiguous()
-        return Packed(data, scales)
+        return Projection(data, scales, format=self, halves=halves)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_layer.formats.base import Packed
+from moe_layer.formats.base import Projection, scales_of
 from moe_layer.formats.nibbles import NibbleFormat, join, least_error, split
 
 GROUP_SIZES = (32, 64, 128)
@@ -35,7 +35,11 @@ class Int4(NibbleFormat):
         self._check_bools("zero_points")
         self._seal()
 
-    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Packed:
+    @property
+    def planes(self) -> dict[str, tuple[torch.dtype, ...]]:
+        return {"scales": self.scale_dtypes} | ({"zeros": (torch.uint8,)} if self.zero_points else {})
+
+    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Projection:
         groups = self._groups(weight.float())
         low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
 
@@ -55,28 +59,31 @@ class Int4(NibbleFormat):
             choices = [stored(scale) for scale in (extreme / -8, extreme.abs() / 7.5, extreme.abs() / 7)]
             scale = least_error(groups, choices, lambda scale: steps(groups, scale).clamp_(-8, 7))
             codes, zeros = steps(groups, scale).add_(MIDDLE), None
-        return Packed(join(codes.clamp_(0, 15).flatten(-2).to(torch.uint8)), scale.squeeze(-1).to(scale_dtype), zeros)
+        data = join(codes.clamp_(0, 15).flatten(-2).to(torch.uint8))
+        return Projection(data, scale.squeeze(-1).to(scale_dtype), zeros, format=self, halves=halves)
 
-    def dequantize(self, plain: Packed, halves: int) -> Tensor:
+    def dequantize(self, plain: Projection) -> Tensor:
         zeros = MIDDLE if plain.zeros is None else plain.zeros[..., None].float()
-        return self._groups(split(plain.data).float()).sub_(zeros).mul_(plain.scales[..., None].float()).flatten(-2)
+        return (
+            self._groups(split(plain.weight).float()).sub_(zeros).mul_(scales_of(plain)[..., None].float()).flatten(-2)
+        )
 
 
-def from_compressed_tensors(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Packed:
+def from_compressed_tensors(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Projection:
     """Words [N, K/8] and scales [N, K/g]. The zero points are packed along N, to [N/8, K/g]."""
-    return Packed(words.view(torch.uint8), scales, None if zeros is None else split(zeros.mT).mT[: len(words)])
+    return Projection(words.view(torch.uint8), scales, None if zeros is None else split(zeros.mT).mT[: len(words)])
 
 
-def from_gptq(words: Tensor, scales: Tensor, zeros: Tensor, version: int) -> Packed:
+def from_gptq(words: Tensor, scales: Tensor, zeros: Tensor, version: int) -> Projection:
     """Words [K/8, N], scales [K/g, N] and zero points [K/g, N/8]. Version 1 stores one less in each nibble."""
     zeros = zeros + 0x11111111 if version == 1 else zeros
-    return Packed(words.mT.contiguous().view(torch.uint8), scales.mT, split(zeros).mT)
+    return Projection(words.mT.contiguous().view(torch.uint8), scales.mT, split(zeros).mT)
 
 
-def from_awq(words: Tensor, scales: Tensor, zeros: Tensor) -> Packed:
+def from_awq(words: Tensor, scales: Tensor, zeros: Tensor) -> Projection:
     """Words [K, N/8], scales [K/g, N] and zero points [K/g, N/8]."""
 
     def rows(packed: Tensor) -> Tensor:
         return split(packed).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
 
-    return Packed(join(rows(words)).contiguous(), scales.mT, rows(zeros))
+    return Projection(join(rows(words)).contiguous(), scales.mT, rows(zeros))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_layer.formats.base import Packed
+from moe_layer.formats.base import Projection, scales_of
 from moe_layer.formats.nibbles import NibbleFormat, join, least_error, split
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -30,12 +30,11 @@ class Mxfp4(NibbleFormat):
 
     name = "mxfp4"
     group_size = 32
-    zero_points = False
     scale_dtypes = (torch.uint8,)
     # A shift or two then brings a value's sign and magnitude to bits 15 and 8..6, their places in a bf16.
     places = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 
-    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Packed:
+    def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Projection:
         groups = self._groups(weight.abs().float())
         # The standard's scale clips values between 6 and 8 units. Twice that scale clips none, but is coarser.
         standard = (_binade(groups.amax(-1, keepdim=True)) / 4).clamp_(min=2.0**-126)
@@ -43,13 +42,15 @@ class Mxfp4(NibbleFormat):
         doubled = _nearest(groups / scale).mul_(2).to(torch.uint8).flatten(-2)
         codes = torch.minimum(doubled, torch.minimum(doubled // 2 + 2, doubled // 4 + 4))  # the place in _MAGNITUDES
         scales = (scale.squeeze(-1).view(torch.int32) >> _MANTISSA_WIDTH).to(torch.uint8)
-        return Packed(join(codes.add_(weight.signbit().view(torch.uint8), alpha=8)), scales)
+        return Projection(
+            join(codes.add_(weight.signbit().view(torch.uint8), alpha=8)), scales, format=self, halves=halves
+        )
 
-    def dequantize(self, plain: Packed, halves: int) -> Tensor:
+    def dequantize(self, plain: Projection) -> Tensor:
         table = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], dtype=torch.float32, device="cpu")
-        codes = self._groups(split(plain.data))
+        codes = self._groups(split(plain.weight))
         values = table.to(codes.device).index_select(0, codes.int().flatten()).view(codes.shape)
-        return values.mul_(plain.scales[..., None].view(torch.float8_e8m0fnu).float()).flatten(-2)
+        return values.mul_(scales_of(plain)[..., None].view(torch.float8_e8m0fnu).float()).flatten(-2)
 
     def _finite(self, scales: Tensor) -> Tensor:
         return scales != _NAN

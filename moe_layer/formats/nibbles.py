@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from moe_layer.formats.base import Format, Packed, Shape
+from moe_layer.formats.base import Format, Projection, Shape
 
 # For each pair p, the place in a half of each bit of its value, lowest bit first.
 Places = tuple[tuple[int, ...], ...]
@@ -57,7 +57,8 @@ def _look_up(table: Tensor, index: Tensor) -> Tensor:
 
 class NibbleFormat(Format):
     data_dtype = torch.uint8
-    values_per_byte = 2
+    bits = 4
+    expands = True
     if TYPE_CHECKING:
 
         @property
@@ -75,15 +76,17 @@ class NibbleFormat(Format):
     def _groups(self, weight: Tensor) -> Tensor:
         return weight.unflatten(-1, (-1, self.group_size))
 
-    def to_memory(self, plain: Packed) -> Packed:
-        scatter, _ = _tables(self.places, plain.data.device)
-        pairs = plain.data.unflatten(-1, (-1, 4, 4)).unbind(-2)
+    def to_memory(self, plain: Projection) -> Projection:
+        scatter, _ = _tables(self.places, plain.weight.device)
+        pairs = plain.weight.unflatten(-1, (-1, 4, 4)).unbind(-2)
         words = functools.reduce(Tensor.bitwise_or_, map(_look_up, scatter, pairs))
-        return plain.map(lambda tensor: tensor.mT)._replace(data=words.flatten(-2).view(torch.uint8))
+        return self._turned(plain, words.flatten(-2).view(torch.uint8))
 
-    def to_plain(self, packed: Packed) -> Packed:
-        _, gather = _tables(self.places, packed.data.device)
-        words = packed.data.contiguous().view(torch.int32)
+    def to_plain(self, packed: Projection) -> Projection:
+        _, gather = _tables(self.places, packed.weight.device)
+        words = packed.weight.contiguous().view(torch.int32)
         pairs = _look_up(gather, words & 0xFFFF) | _look_up(gather, words >> 16 & 0xFFFF) << 4
-        data = pairs.view(torch.uint8).unflatten(-1, (-1, 4, 4)).mT.flatten(-3)
-        return packed.map(lambda tensor: tensor.mT)._replace(data=data)
+        return self._turned(packed, pairs.view(torch.uint8).unflatten(-1, (-1, 4, 4)).mT.flatten(-3))
+
+    def _turned(self, packed: Projection, data: Tensor) -> Projection:
+        return packed.having({"weight": data} | {name: getattr(packed, name).mT for name in self.planes})

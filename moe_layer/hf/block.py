@@ -17,6 +17,7 @@ from moe_layer.config import Activation, RouterConfig
 from moe_layer.hf import experts as routed
 from moe_layer.layer import PackedBuffers
 from moe_layer.ops import fused
+from moe_layer.torch_internals import members
 from moe_layer.weights import RouterWeights, SharedWeights
 
 # A module by its place in BlockPlan.tree, counting the block as 0, and the name of one of its tensors.
@@ -90,7 +91,7 @@ def only_placed(module: nn.Module, block: nn.Module) -> bool:
 
 
 def _tensors(modules: list[Any], slots: tuple[Slot | None, ...]) -> list[Any]:
-    return [None if slot is None else routed.tensor_of(modules[slot[0]], slot[1]) for slot in slots]
+    return [None if slot is None else members(modules[slot[0]], slot[1])[0] for slot in slots]
 
 
 def shared_intermediate_of(block: nn.Module, plan: BlockPlan) -> int:
@@ -146,7 +147,7 @@ class Block(Swapped):
 
 def _is_ours(experts: Any, plan: BlockPlan, x: Tensor) -> bool:
     """False once `set_experts_implementation` has chosen another, and where autocast has changed the input's dtype."""
-    dtype = routed.tensor_of(experts, "down_proj").dtype
+    dtype = members(experts, "down_proj")[0].dtype
     if x.dtype != dtype and (dtype.itemsize > 1 or x.dtype != routed.dtype_of(experts)):
         return False
     return plan.experts_plan.weight_inputs or experts.config._experts_implementation_internal == routed.IMPLEMENTATION

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from moe_layer import ops
 from moe_layer.config import Activation
 from moe_layer.errors import UnsupportedError
+from moe_layer.formats import Projection
 from moe_layer.hf import fp8
 from moe_layer.hf.activation import identify, own_activation
 from moe_layer.layer import PackedBuffers
 from moe_layer.ops import fused
+from moe_layer.torch_internals import members
 from moe_layer.weights import ExpertWeights
 
 IMPLEMENTATION = "moe_layer"
@@ -30,6 +32,10 @@ class ExpertsPlan:
     post_norm: bool = False
     activation: Activation | None = None  # None: the module's own code runs between our two GEMMs
     batch_invariant: bool = False
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.gate_up == "gate_up_proj" else 1
 
 
 def is_llama4(module: nn.Module) -> bool:
@@ -59,14 +65,10 @@ def make_plan(module: Any, batch_invariant: bool = False) -> ExpertsPlan:
     if fp8.is_fp8(module):
         fp8.check(module)
     weights = weights_of(module, plan)
-    activation = None if plan.post_norm else identify(module, intermediate_of(weights), plan.interleaved)
-    if activation is None and weights.format is not None:
+    activation = None if plan.post_norm else identify(module, weights.down.shape[2], plan.interleaved)
+    if activation is None and weights.down.format is not None:
         raise UnsupportedError(f"the activation of {type(module).__name__} is none of ours, which packed experts need")
     return replace(plan, activation=activation, batch_invariant=batch_invariant)
-
-
-def intermediate_of(weights: ExpertWeights) -> int:
-    return weights.down.shape[2] * (1 if weights.format is None else weights.format.values_per_byte)
 
 
 def dtype_of(module: Any) -> torch.dtype:
@@ -77,25 +79,18 @@ def dtype_of(module: Any) -> torch.dtype:
     return dtype
 
 
-def tensor_of(module: Any, name: str) -> Tensor:
-    """`getattr`, without the microsecond that nn.Module takes to find a parameter."""
-    parameter = module._parameters.get(name)
-    return getattr(module, name) if parameter is None else parameter
-
-
 def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:
-    gate_up, down = tensor_of(module, plan.gate_up), tensor_of(module, "down_proj")
+    gate_up, down = members(module, plan.gate_up, "down_proj")
     if down.element_size() == 1:
         if isinstance(module, PackedBuffers):
-            return module._weights()
+            return module._packed_weights(plan.halves)
         if fp8.is_fp8(module):
             return fp8.weights_of(module, plan.gate_up)
     if plan.transposed:
         gate_up, down = gate_up.mT, down.mT
-    if plan.has_bias:
-        biases = tensor_of(module, plan.gate_up + "_bias"), tensor_of(module, "down_proj_bias")
-        return ExpertWeights(gate_up, down, biases[0], biases[1], plan.interleaved)
-    return ExpertWeights(gate_up, down, None, None, plan.interleaved)
+    first, second = members(module, plan.gate_up + "_bias", "down_proj_bias") if plan.has_bias else (None, None)
+    gate_up = Projection(gate_up, None, None, first, None, plan.halves, plan.interleaved)
+    return ExpertWeights(gate_up, Projection(down, None, None, second))
 
 
 _plan_untraced = torch.compiler.disable(make_plan)
@@ -111,8 +106,8 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
             plan = module._moe_layer_plan = _plan_untraced(module)
     experts = weights_of(module, plan)
     dtype = hidden_states.dtype
-    as_is = dtype == experts.down.dtype or experts.format is not None
-    x = hidden_states if as_is else hidden_states.to(experts.down.dtype)  # under autocast
+    as_is = dtype == experts.down.weight.dtype or experts.down.format is not None
+    x = hidden_states if as_is else hidden_states.to(experts.down.weight.dtype)  # under autocast
     if plan.activation is None:
         y = _in_stages(module, plan, x, top_k_index, top_k_weights, experts)
     else:
@@ -140,8 +135,10 @@ def _in_stages(
         x = x[tokens] * weights.flatten()[slots, None].to(x.dtype)
         weights = torch.ones_like(weights)
     gather = None if plan.weight_inputs else tokens
-    projected = ops.grouped_gemm(x, experts.gate_up, offsets, bias=experts.gate_up_bias, gather=gather)
-    y = ops.grouped_gemm(own_activation(module, projected).to(x.dtype), experts.down, offsets, bias=experts.down_bias)
+    projected = ops.grouped_gemm(x, experts.gate_up.weight, offsets, bias=experts.gate_up.bias, gather=gather)
+    y = ops.grouped_gemm(
+        own_activation(module, projected).to(x.dtype), experts.down.weight, offsets, bias=experts.down.bias
+    )
     if plan.post_norm:
         y = module._apply_post_expert_norm(y, ids.flatten()[slots].clamp(0, count - 1)).to(x.dtype)
     return ops.combine(y, rows, weights)

@@ -29,5 +29,4 @@ def check(module: Any) -> None:
 
 def weights_of(module: Any, first: str) -> ExpertWeights:
     gate_up = _FORMAT.from_scales(getattr(module, first), getattr(module, first + "_scale_inv"), 1 + module.has_gate)
-    down = _FORMAT.from_scales(module.down_proj, module.down_proj_scale_inv, 1)
-    return ExpertWeights(gate_up.data, down.data, None, None, False, _FORMAT, gate_up.scales, down.scales)
+    return ExpertWeights(gate_up, _FORMAT.from_scales(module.down_proj, module.down_proj_scale_inv, 1))

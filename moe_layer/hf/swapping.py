@@ -25,7 +25,7 @@ from moe_layer.hf.fp8 import is_fp8
 from moe_layer.hf.fusion import plan_block, signature
 from moe_layer.hf.packed import PackedModule
 from moe_layer.hf.report import LayerReport, SwapReport
-from moe_layer.ops.path import path_of
+from moe_layer.ops.choice import path_of
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -177,9 +177,9 @@ def _describe(layer: _Layer) -> LayerReport:
         fused = ["router", *fused, *(["shared expert"] if layer.fusion.shared else [])]
         shared_width = shared_intermediate_of(layer.block, layer.fusion)
     weights = routed.weights_of(layer.experts, layer.plan)
-    down = weights.down
+    down = weights.down.weight
     placed_on = getattr(getattr(layer.experts, "_hf_hook", None), "execution_device", None)
     device = down.device if placed_on is None else torch.device(placed_on)  # offloaded weights are on `meta`
-    widths = down.shape[1], routed.intermediate_of(weights), shared_width
-    path = path_of(device, routed.dtype_of(layer.experts), *widths, weights.format)
+    widths = down.shape[1], weights.down.shape[2], shared_width
+    path = path_of(device, routed.dtype_of(layer.experts), widths, weights.down.format)
     return LayerReport(layer.name, tuple(fused), reason, path)

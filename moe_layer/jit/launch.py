@@ -1,7 +1,6 @@
 """Loads kernels and describes tensors through the CUDA driver, in the context that torch uses."""
 
 import ctypes
-import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from moe_layer.errors import KernelError
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.builder import build
 from moe_layer.jit.spec import KernelSpec
 
@@ -55,14 +55,14 @@ def is_current(device: int) -> bool:
 
 
 class Kernel:
-    """A kernel whose only parameter is one struct, of `struct` format `layout`. It is loaded at its first launch.
+    """A kernel whose only parameter is the struct `arguments`. It is loaded at its first launch.
 
     From sm_90 on it may start before the previous kernel of its stream has ended, so it must wait for that itself.
     `carve_out` reserves all of an SM's shared memory, so that any next kernel can start beside this one.
     """
 
-    def __init__(self, spec: KernelSpec, layout: str, threads: int, shared_bytes: int, carve_out: bool) -> None:
-        self.spec, self.layout, self.threads, self.shared_bytes = spec, struct.Struct(layout), threads, shared_bytes
+    def __init__(self, spec: KernelSpec, arguments: Struct, threads: int, shared_bytes: int, carve_out: bool) -> None:
+        self.spec, self.arguments, self.threads, self.shared_bytes = spec, arguments, threads, shared_bytes
         self.overlaps = int(spec.arch[3:].rstrip("af")) >= 90
         self._carve_out = carve_out
         self._functions: dict[int, Any] = {}

@@ -16,7 +16,7 @@ class _Launch:
 
     def __init__(self, size: int) -> None:
         self.cuda = cuda = driver()
-        self.words = (ctypes.c_uint64 * (size // 8))()
+        self.words = (ctypes.c_uint64 * -(-size // 8))()
         self.pointers = ctypes.c_void_p(ctypes.addressof(self.words))
         self.arguments = ctypes.addressof(self.pointers)
         overlap = cuda.CUlaunchAttribute()
@@ -28,9 +28,9 @@ class _Launch:
         self.stream = 0
 
     def fill(
-        self, device: int, kernel: Kernel, blocks: int, fields: Sequence[object], threads: int, shared_bytes: int
+        self, device: int, kernel: Kernel, blocks: int, fields: dict[str, object], threads: int, shared_bytes: int
     ) -> None:
-        kernel.layout.pack_into(self.words, 0, *fields)
+        ctypes.memmove(self.words, kernel.arguments(**fields), kernel.arguments.size)
         self.name, self.function, config = kernel.spec.name, kernel.load(device), self.config
         config.gridDimX = blocks
         config.blockDimX = threads or kernel.threads
@@ -61,8 +61,8 @@ class Queue:
     def __init__(self, device: int, stream: int) -> None:
         self.device, self.stream = device, stream
 
-    def launch(self, kernel: Kernel, blocks: int, *fields: object, threads: int = 0, shared_bytes: int = 0) -> None:
-        """`threads` and `shared_bytes` may lower the kernel's own."""
+    def launch(self, kernel: Kernel, blocks: int, threads: int = 0, shared_bytes: int = 0, **fields: object) -> None:
+        """`fields` are the kernel's arguments. `threads` and `shared_bytes` may lower its own."""
         try:
             launch = _thread.launch
         except AttributeError:
@@ -76,8 +76,8 @@ class _Recorder(Queue):
         super().__init__(device, 0)
         self.launches: list[_Launch] = []
 
-    def launch(self, kernel: Kernel, blocks: int, *fields: object, threads: int = 0, shared_bytes: int = 0) -> None:
-        self.launches.append(_Launch(kernel.layout.size + 64))  # C++ pads a struct to its alignment
+    def launch(self, kernel: Kernel, blocks: int, threads: int = 0, shared_bytes: int = 0, **fields: object) -> None:
+        self.launches.append(_Launch(kernel.arguments.size))
         self.launches[-1].fill(self.device, kernel, blocks, fields, threads, shared_bytes)
 
 

@@ -6,21 +6,21 @@ more:             logits -> route -> dispatch -> tile (gate/up) -> tile (down) -
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.jit.queues import Queue
-from moe_layer.kernels.arguments import Matrix
 from moe_layer.kernels.device import device_at
 from moe_layer.kernels.dispatching import launch_dispatch
+from moe_layer.kernels.gemms import Addresses
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
+from moe_layer.kernels.memory import Matrix
 from moe_layer.kernels.packing import launch_quantize
-from moe_layer.kernels.planner import TilePlan
-from moe_layer.kernels.projections import Bound
-from moe_layer.kernels.routing import Linear, launch_logits, route_blocks
-from moe_layer.kernels.source import DTYPE_CODES
+from moe_layer.kernels.routing import Linear, launch_logits, route_blocks, rule_args
+from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, RULE_ARGS
 from moe_layer.kernels.streamed import Bank, launch_stream
 from moe_layer.kernels.tiled import launch_tile
 from moe_layer.kernels.variants import clear_kernel
@@ -44,16 +44,14 @@ class Given(NamedTuple):
 
 
 class Call(NamedTuple):
-    """All that stays the same when a layer is called again on as many tokens. Biases and the gate are addresses."""
+    """All that stays the same when a layer is called again on as many tokens."""
 
     device: int  # its index
     dtype: torch.dtype
     tokens: int
     x_stride: int
-    gemms: tuple[Bound, ...]  # gate/up and down, then the shared expert's
-    gate_up_bias: int
-    down_bias: int
-    shared_gate: int
+    weights: tuple[Addresses, ...]  # gate/up and down, then the shared expert's
+    shared_gate: int  # an address
     activation: Activation
     batch_invariant: bool
     routing: Routed | Given
@@ -61,80 +59,72 @@ class Call(NamedTuple):
     @property
     def shape(self) -> Shape:
         top_k = self.routing.top_k if isinstance(self.routing, Given) else self.routing.config.top_k
-        return Shape(self.dtype, top_k, *(gemm.projection for gemm in self.gemms))
+        return Shape(self.dtype, top_k, *(weights.gemm for weights in self.weights))
 
     @property
     def own_logits(self) -> bool:
         return isinstance(self.routing, Routed) and self.routing.linear is not None
 
 
-def _launch_tiles(
-    queue: Queue,
-    plans: tuple[TilePlan, ...],
-    bank: Bank,
-    activation: Activation,
-    counters: int,
-    offsets: int = 0,
-    gather: int = 0,
-) -> None:
-    gate_up = (bank.gate_up, bank.gate_up_bias, bank.x, bank.activations, bank.rows)
-    launch_tile(queue, plans[0], *gate_up, counters, offsets=offsets, gather=gather, activation=activation)
-    down = (bank.down, bank.down_bias, bank.middle, bank.outputs, bank.rows)
-    launch_tile(queue, plans[1], *down, counters + 4, offsets=offsets)
-
-
 def _launch_experts(
-    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: tuple[object, ...], ids: tuple[int, int]
+    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: bytes, ids: dict[str, int]
 ) -> None:
     """From the ids, or the logits, to each expert's outputs and each slot's row among them."""
-    shape, gemms, activation = call.shape, call.gemms, call.activation
-    _, experts, hidden, _, packing = shape.down
-    slots = call.tokens * shape.top_k
-    source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized) if packing.fp8 else x
-    routed = Bank(gemms[0], gemms[1], call.gate_up_bias, call.down_bias, source, slots, at.activations, at.outputs)
-    shared = None
-    if len(gemms) > 2:
-        shared = Bank(gemms[2], gemms[3], 0, 0, x, call.tokens, at.shared_activations, at.shared_outputs)
+    shape, (gate_up, down, *shared_weights), activation = call.shape, call.weights, call.activation
+    (_, experts, hidden, _, packing), slots = shape.down, call.tokens * shape.top_k
+    source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized) if packing.fp8_tokens else x
+    routed, shared = Bank(gate_up, down, source, slots, at.activations, at.outputs), None
+    if shared_weights:
+        shared = Bank(shared_weights[0], shared_weights[1], x, call.tokens, at.shared_activations, at.shared_outputs)
 
     if plan.streams:
         banks = ((routed, shared),) if len(plan.streams) == 1 else ((routed, None), (None, shared))
         for i, (stream, (first, second)) in enumerate(zip(plan.streams, banks, strict=True)):
-            buffers = (at.weights, at.rows, at.counters + 4 * i * plan.counters, at.partials)
-            launch_stream(queue, stream, first, second, activation, rule, ids, buffers)
+            launch_stream(
+                queue, stream, first, second, activation, rule=rule, **ids, weights=at.weights, rows=at.rows,
+                counters=at.counters + 4 * i * plan.counters, partials=at.partials,
+            )  # fmt: skip
         return
-    buffers = (at.block_counts, at.offsets, at.sources, at.rows)
-    launch_dispatch(queue, *ids, slots, experts, shape.top_k, buffers, (at.counters, len(plan.tiles)))
-    _launch_tiles(queue, plan.tiles, routed, activation, at.counters, at.offsets, at.sources)
-    if shared is not None:
-        _launch_tiles(queue, plan.tiles[2:], shared, activation, at.counters + 8)
+    launch_dispatch(
+        queue, slots, experts, **ids, divisor=shape.top_k, block_counts=at.block_counts, offsets=at.offsets,
+        sources=at.sources, rows=at.rows, counters=COUNTERS(data=at.counters, size=len(plan.tiles)),
+    )  # fmt: skip
+    for i, bank, offsets, sources in ((0, routed, at.offsets, at.sources), (2, shared, 0, 0)):
+        if bank is not None:
+            launch = partial(launch_tile, queue, rows=bank.rows, offsets=offsets)
+            claimed = at.counters + 4 * i
+            launch(plan.tiles[i], bank.gate_up, bank.x, bank.activations, activation, claimed=claimed, sources=sources)
+            launch(plan.tiles[i + 1], bank.down, bank.middle, bank.outputs, claimed=claimed + 4)
 
 
 def enqueue(call: Call, plan: LayerPlan, offsets: Scratch, queue: Queue, addresses: Sequence[int]) -> None:
     start, y, scratch, first, second = addresses
     at = Scratch(*(scratch + offset for offset in offsets))
-    routing, tokens, gate, combine = call.routing, call.tokens, call.shared_gate, plan.combine
-    _, experts, hidden, _, _ = call.gemms[1].projection
-    x, counters = (start, tokens, call.x_stride), (at.counters, plan.counters * len(plan.streams))
+    routing, tokens, gate = call.routing, call.tokens, call.shared_gate
+    _, experts, hidden, _, _ = call.weights[1].gemm
+    x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.counters * len(plan.streams)}
 
-    rule: tuple[object, ...] = (0, 0, 0, 0, 0.0, 0.0, tokens)
     if isinstance(routing, Given):
-        ids, weights, weights_dtype = (first, routing.ids_dtype), second, routing.weights_dtype
+        ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
+        rule = RULE_ARGS(tokens=tokens)
     else:
-        ids, weights, weights_dtype = (at.ids, _INT32), at.weights, _FLOAT32
-        config, selection_bias, linear, logits_dtype = routing
+        ids, weights = {"ids": at.ids, "ids_dtype": _INT32}, (at.weights, _FLOAT32)
+        config, selection_bias, linear, dtype = routing
         if linear is not None or gate:
-            launch_logits(queue, x, hidden, call.dtype, linear, at.logits, gate, at.gate_logits, counters)
+            results = {"logits": at.logits, "gate_logits": at.gate_logits, "counters": COUNTERS(**counters)}
+            launch_logits(queue, x, hidden, call.dtype, linear, gate, **results)
         logits = first if linear is None else at.logits
-        rule = (logits, experts, selection_bias, logits_dtype, config.scale, config.epsilon, tokens)
+        rule = rule_args(
+            config, logits=logits, stride=experts, dtype=dtype, tokens=tokens, selection_bias=selection_bias
+        )
         if plan.route is not None:
-            queue.launch(plan.route, route_blocks(tokens, experts), *rule, at.ids, at.weights)
+            queue.launch(plan.route, route_blocks(tokens, experts), rule=rule, ids=at.ids, weights=at.weights)
 
     if plan.streams and not call.own_logits:
-        queue.launch(clear_kernel(device_at(call.device)), 1, *counters)
+        queue.launch(clear_kernel(device_at(call.device)), 1, **counters)
     _launch_experts(queue, call, plan, at, x, rule, ids)
-    ready = at.counters + 4 * (plan.counters - 1) if plan.streams else 0
-    queue.launch(
-        combine.kernel, tokens * combine.spans, at.outputs, at.rows, weights, 0, 0,
-        at.shared_outputs if len(call.gemms) > 2 else 0, at.gate_logits if gate else 0, ready, y,
-        _INT32, weights_dtype, 0, tokens * combine.top_k, 0, combine.top_k, combine.vectors, combine.spans,
+    plan.combine.launch(
+        queue, tokens, x=at.outputs, x_rows=tokens * plan.combine.top_k, rows=at.rows, rows_dtype=_INT32, y=y,
+        weights=weights[0], weights_dtype=weights[1], shared=at.shared_outputs if len(call.weights) > 2 else 0,
+        gate=at.gate_logits if gate else 0, ready=at.counters + 4 * (plan.counters - 1) if plan.streams else 0,
     )  # fmt: skip

@@ -6,14 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.arguments import address, ceil_div, current_queue, dense
+from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import Device, NotCovered, device_at
+from moe_layer.kernels.memory import address, ceil_div, current_queue, dense
 from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
 
 _THREADS = 128
 _LOADS_IN_FLIGHT = 8  # in each thread
 _MAX_BATCH = 10
+_ARGS = Struct(
+    ("P", "x rows weights bias? ids? shared? gate? ready? y"),
+    ("i", "rows_dtype weights_dtype ids_dtype? x_rows experts? top_k vectors spans"),
+)
 
 
 class Combine(NamedTuple):
@@ -21,6 +27,10 @@ class Combine(NamedTuple):
     top_k: int
     vectors: int  # in a row
     spans: int  # blocks a token
+
+    def launch(self, queue: Queue, tokens: int, **fields: int) -> None:
+        sizes = {"top_k": self.top_k, "vectors": self.vectors, "spans": self.spans}
+        queue.launch(self.kernel, tokens * self.spans, **sizes, **fields)
 
 
 @cache
@@ -35,7 +45,7 @@ def plan_combine(dtype: torch.dtype, hidden: int, top_k: int, vectorized: bool, 
         "kVectors": vectors,
         "kBias": bias,
     }
-    kernel = define("Combine", "combine.cuh", device.arch, "9P8i", constants, threads=_THREADS, carve_out=False)
+    kernel = define("Combine", "combine.cuh", device.arch, _ARGS, constants, threads=_THREADS, carve_out=False)
     return Combine(kernel, top_k, hidden // width, ceil_div(hidden // width, vectors * _THREADS))
 
 
@@ -48,11 +58,12 @@ def combine(x: Tensor, rows: Tensor, weights: Tensor, bias: Tensor | None = None
     plan = plan_combine(x.dtype, hidden, top_k, vectorized, bias is not None, device_at(index))
     y = x.new_empty((tokens, hidden))
     if y.numel():
-        current_queue(index).launch(
-            plan.kernel, tokens * plan.spans,
-            x.data_ptr(), rows.data_ptr(), weights.data_ptr(), address(bias), address(ids), 0, 0, 0, y.data_ptr(),
-            DTYPE_CODES[rows.dtype], DTYPE_CODES[weights.dtype], 0 if ids is None else DTYPE_CODES[ids.dtype],
-            len(x), 0 if bias is None else len(bias), top_k, plan.vectors, plan.spans,
+        plan.launch(
+            current_queue(index), tokens, x=x.data_ptr(), x_rows=len(x), y=y.data_ptr(),
+            rows=rows.data_ptr(), rows_dtype=DTYPE_CODES[rows.dtype],
+            weights=weights.data_ptr(), weights_dtype=DTYPE_CODES[weights.dtype],
+            ids=address(ids), ids_dtype=0 if ids is None else DTYPE_CODES[ids.dtype],
+            bias=address(bias), experts=0 if bias is None else len(bias),
         )  # fmt: skip
     return y
 

@@ -5,9 +5,9 @@ The constants are fitted to an H100's times. Only the order that they give matte
 
 import math
 
-from moe_layer.kernels.arguments import ceil_div
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.projections import BLOCK_ROWS, SLAB_DEPTH, Projection
+from moe_layer.kernels.gemms import BLOCK_ROWS, SLAB_DEPTH, Gemm
+from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.variants import Variant
 
 # Bytes in a cycle: what one SM can take in, and its share when all read from L2 or HBM.
@@ -30,22 +30,22 @@ def _overlapped(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _tile(projection: Projection, variant: Variant, width: float) -> tuple[float, float]:
+def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
     """A tile's cycles on an SM, and the bytes that it reads from L2."""
-    packing, slabs = projection.packing, ceil_div(projection.depth, SLAB_DEPTH)
+    packing, slabs = gemm.packing, ceil_div(gemm.depth, SLAB_DEPTH)
     # An MMA takes as long as its arithmetic, or as reading its operands from shared memory.
-    multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8 else 1)
-    if packing.bits == 4:
+    multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8_tokens else 1)
+    if packing.expands:
         multiply = _overlapped(multiply, _EXPAND_CYCLES)
-    weights, tokens = SLAB_DEPTH * variant.weight_rows * packing.bits / 8, SLAB_DEPTH * width * (2 - packing.fp8)
+    weights, tokens = SLAB_DEPTH * variant.weight_rows * packing.bits / 8, SLAB_DEPTH * width * packing.token_item
     slab = _overlapped(variant.weight_rows // BLOCK_ROWS * multiply, (weights + tokens) / _SM_BYTES)
     cycles = slabs * (slab + _STEP_CYCLES / variant.slabs) + _EPILOGUE_CYCLES + _EPILOGUE_TOKEN_CYCLES * width
     return cycles, slabs * (weights / variant.cluster + tokens)
 
 
-def gemm_cycles(projection: Projection, rows: int, variant: Variant, tile_rows: int, device: Device) -> float:
+def gemm_cycles(gemm: Gemm, rows: int, variant: Variant, tile_rows: int, device: Device) -> float:
     """For `rows` that fall on the experts at random."""
-    op, all_experts, columns, depth, packing = projection
+    op, all_experts, columns, depth, packing = gemm
     experts = min(all_experts, rows)
     mean, weight_rows = rows / experts, columns * (1 + op.gated)
     deviation = math.sqrt(mean * (1 - 1 / experts))
@@ -55,7 +55,7 @@ def gemm_cycles(projection: Projection, rows: int, variant: Variant, tile_rows: 
         row_tiles = math.ceil(count / (tile_rows * variant.cluster))
         width = math.ceil(count / (variant.token_step * variant.cluster)) * variant.token_step / row_tiles
         share = experts / len(_SPREAD) * row_tiles * variant.cluster * ceil_div(weight_rows, variant.weight_rows)
-        tile_cycles, tile_bytes = _tile(projection, variant, width)
+        tile_cycles, tile_bytes = _tile(gemm, variant, width)
         tiles, cycles, read = tiles + share, cycles + share * tile_cycles, read + share * tile_bytes
         longest, passes = max(longest, tile_cycles), passes + (1 + _REREAD * (row_tiles > 1)) / len(_SPREAD)
     # A few waves keep in step, so that the last counts in full. Many drift apart, and end half a tile apart.

@@ -55,15 +55,3 @@ def check_gemm(dtype: torch.dtype, *widths: int) -> None:
     for width in widths:
         if width % 8 or not width:
             raise NotCovered(f"the GEMM kernels need widths that are multiples of 8, and {width} is not")
-
-
-def why_not(device: torch.device, dtype: torch.dtype, hidden: int, intermediate: int) -> str | None:
-    """Why such a layer would not run on the kernels, or None if it would."""
-    if device.type != "cuda":
-        return f"the tensors are on {device.type}"
-    try:
-        device_at(torch.cuda.current_device() if device.index is None else device.index)
-        check_gemm(dtype, hidden, intermediate)
-    except NotCovered as reason:
-        return str(reason)
-    return None

@@ -1,8 +1,13 @@
-"""Runs a whole layer, with its router or on given ids. A call of few tokens repeats launches recorded at the first."""
+"""Runs a whole layer, with its router or on given ids.
 
-from collections.abc import Callable, Iterator
+Without a CUDA graph, the host's time is most of a decode step's. A call's checks and launches depend only on where the
+weights lie and on shapes, dtypes and options. So a call of few tokens is remembered, and `repeat` runs one that agrees
+with it in all of those, without checking or planning it again. No tensor and no data is kept.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +17,20 @@ from moe_layer.config import Activation, MoEConfig, RouterConfig
 from moe_layer.formats import Format
 from moe_layer.jit.queues import Recording
 from moe_layer.kernels import layer_plan, planner
-from moe_layer.kernels.arguments import current_queue, current_stream, dense_address, held_address, vector_rows
 from moe_layer.kernels.call import ADDRESSES, Call, Given, Routed, enqueue
 from moe_layer.kernels.combining import slot_weights
 from moe_layer.kernels.device import device_at
+from moe_layer.kernels.gemms import Addresses, locate_experts, locate_shared
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
-from moe_layer.kernels.projections import Bound, bind_experts, bind_shared
+from moe_layer.kernels.memory import current_queue, dense_address, held_address, vector_rows
 from moe_layer.kernels.routing import cublas_logits, own_linear
 from moe_layer.kernels.source import DTYPE_CODES
+from moe_layer.torch_internals import current_stream
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+
+_MOST_CALLS = 4096
+_SETTINGS = {type(None), bool, int, Activation, RouterConfig}  # quicker to rule out than by `isinstance`
+_remembered: dict[Hashable, tuple[Recording, int, int]] = {}  # with the scratch's length and the device's index
 
 
 @lru_cache(maxsize=1024)
@@ -42,67 +52,84 @@ def _prepare(call: Call) -> tuple[LayerPlan, Scratch, Recording | None]:
     return plan, scratch, recording
 
 
-def _run(call: Call, x: Tensor, y: Tensor, first: int, second: int) -> None:
+def _key(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Hashable | None:
+    """What identifies a call, if it could be repeated. `inputs` may move between calls; x [..., H] is the first."""
+    x, grad = inputs[0], torch.is_grad_enabled()
+    try:
+        size, hidden = x.numel(), x.shape[-1]
+        if size > planner.STREAM_TOKENS * hidden or x.data_ptr() % 16:
+            return None
+        parts: list[Any] = [size, hidden]
+        for tensor in inputs:
+            if (grad and tensor.requires_grad) or not tensor.is_contiguous():
+                return None
+            parts += tensor is x or tensor.shape, tensor.dtype, tensor.get_device()
+        for value in others:
+            if type(value) in _SETTINGS or not isinstance(value, Tensor):
+                parts.append(value)
+            elif grad and value.requires_grad:
+                return None
+            else:
+                parts += value.data_ptr(), value.shape, value.stride(), value.dtype
+    except (AttributeError, IndexError, RuntimeError):  # the checks will name what is wrong
+        return None
+    return tuple(parts)
+
+
+def repeat(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Tensor | None:
+    """The result of `experts` or `moe` on arguments that nobody has checked, if such a call is remembered."""
+    known = _remembered and _remembered.get(_key(inputs, others))
+    if not known:
+        return None
+    (recording, size, index), x = known, inputs[0]
+    y, scratch = torch.empty_like(x), x.new_empty(size)
+    given = (inputs[1].data_ptr(), inputs[2].data_ptr()) if len(inputs) > 1 else (0, 0)
+    recording.repeat(current_stream(index), (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), *given))
+    return y
+
+
+def _run(call: Call, x: Tensor, y: Tensor, given: tuple[int, int], key: Callable[[], Hashable] | None) -> None:
+    """`key` gives the one to remember the call by. It is None if the call does more than launch kernels."""
     plan, offsets, recording = _prepare(call)
     scratch = x.new_empty(offsets.size // 2)
-    addresses = (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), first, second)
+    addresses = (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), *given)
     if recording is None:
-        enqueue(call, plan, offsets, current_queue(call.device), addresses)
-    else:
-        recording.repeat(current_stream(call.device), addresses)
+        return enqueue(call, plan, offsets, current_queue(call.device), addresses)
+    recording.repeat(current_stream(call.device), addresses)
+    if key is not None and (found := key()) is not None:
+        if len(_remembered) >= _MOST_CALLS:
+            _remembered.clear()
+        _remembered[found] = recording, len(scratch), call.device
 
 
-class _Layer(NamedTuple):
-    """A Call's fields that come from the weights."""
-
-    gemms: tuple[Bound, ...]
-    gate_up_bias: int
-    down_bias: int
-    shared_gate: int
-    activation: Activation
-
-    def call(self, x: Tensor, batch_invariant: bool, routing: Routed | Given) -> Call:
-        return Call(x.get_device(), x.dtype, x.shape[0], 2 * x.stride(0), *self, batch_invariant, routing)
-
-
-def _bind(
-    x: Tensor, experts: ExpertWeights, shared: SharedWeights | None, activation: Activation, copies: list[Tensor]
-) -> _Layer:
-    gemms: tuple[Bound, ...] = bind_experts(experts, activation, x.dtype)
-    gate = 0
-    if shared is not None:
-        gemms += bind_shared(shared, activation)
-        if shared.gate is not None:
-            gate = held_address(shared.gate, vector_rows(shared.gate), copies)
-    biases = dense_address(experts.gate_up_bias, copies), dense_address(experts.down_bias, copies)
-    return _Layer(gemms, *biases, gate, activation)
-
-
-def _given(ids: Tensor, weights: Tensor) -> Given:
-    return Given(ids.shape[1], DTYPE_CODES[ids.dtype], DTYPE_CODES[weights.dtype])
-
-
-def _pieces(gemms: tuple[Bound, ...], top_k: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _pieces(weights: tuple[Addresses, ...], top_k: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Cuts tensors with a row for each token, x first, so that each piece's scratch memory stays under the cap."""
     tokens, count = tensors[0].shape[0], 1
     if tokens > planner.STREAM_TOKENS:
-        count = layer_plan.count_pieces(Shape(tensors[0].dtype, top_k, *(gemm.projection for gemm in gemms)), tokens)
+        count = layer_plan.count_pieces(Shape(tensors[0].dtype, top_k, *(each.gemm for each in weights)), tokens)
     if count > 1:
         yield from zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True)
     elif tokens:
         yield tensors
 
 
+def _tokens(x: Tensor) -> tuple[int, torch.dtype, int, int]:
+    """The fields of a Call that come from x."""
+    return x.get_device(), x.dtype, x.shape[0], 2 * x.stride(0)
+
+
 def experts(
     x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation, batch_invariant: bool
 ) -> Tensor:
     copies: list[Tensor] = []
-    layer, top_k, y = _bind(x, experts, None, activation, copies), ids.shape[1], x.new_empty(x.shape)
-    if not top_k:
-        return y.zero_()
-    pieces = _pieces(layer.gemms, top_k, vector_rows(x), y, ids.contiguous(), slot_weights(weights))
-    for rows, out, chosen, shares in pieces:
-        _run(layer.call(rows, batch_invariant, _given(chosen, shares)), rows, out, chosen.data_ptr(), shares.data_ptr())
+    located, top_k, y = locate_experts(experts, activation, x.dtype, copies), ids.shape[1], x.new_empty(x.shape)
+    key = partial(_key, (x, ids, weights), (*experts.gate_up, *experts.down, activation))
+    for rows, out, chosen, shares in _pieces(
+        located, top_k, vector_rows(x), y, ids.contiguous(), slot_weights(weights)
+    ):
+        given = Given(top_k, DTYPE_CODES[chosen.dtype], DTYPE_CODES[shares.dtype])
+        call, as_is = Call(*_tokens(rows), located, 0, activation, batch_invariant, given), shares is weights
+        _run(call, rows, out, (chosen.data_ptr(), shares.data_ptr()), key if as_is and not copies else None)
     return y
 
 
@@ -116,57 +143,21 @@ def moe(
     batch_invariant: bool,
 ) -> Tensor:
     copies: list[Tensor] = []
-    layer = _bind(x, experts, shared, activation, copies)
+    located, gate = locate_experts(experts, activation, x.dtype, copies), 0
+    if shared is not None:
+        located += locate_shared(shared, activation)
+        gate = 0 if shared.gate is None else held_address(shared.gate, vector_rows(shared.gate), copies)
     selection_bias, y = dense_address(router.selection_bias, copies), x.new_empty(x.shape)
-    for rows, out in _pieces(layer.gemms, config.top_k, vector_rows(x), y):
+    key = partial(_key, (x,), (*router, config, *experts.gate_up, *experts.down, *(shared or ()), activation))
+    for rows, out in _pieces(located, config.top_k, vector_rows(x), y):
         if linear := own_linear(rows, router, config, batch_invariant, copies):
             routed, given = Routed(config, selection_bias, linear), 0
         else:
             logits = cublas_logits(rows, router, config)
             routed, given = Routed(config, selection_bias, None, DTYPE_CODES[logits.dtype]), logits.data_ptr()
-        _run(layer.call(rows, batch_invariant, routed), rows, out, given, 0)
+        call = Call(*_tokens(rows), located, gate, activation, batch_invariant, routed)
+        _run(call, rows, out, (given, 0), key if linear and not copies else None)
     return y
-
-
-def _repeater(layer: _Layer, x: Tensor, routing: Routed | Given) -> Callable[..., Tensor] | None:
-    """A function of a contiguous x, and of the addresses of ids and weights if those are given."""
-    if not len(x) or vector_rows(x) is not x:
-        return None
-    _, offsets, recording = _prepare(layer.call(x, False, routing))
-    if recording is None:
-        return None
-    size, index = offsets.size // 2, x.get_device()
-
-    def repeat(x: Tensor, ids: int = 0, weights: int = 0) -> Tensor:
-        y, scratch = torch.empty_like(x), x.new_empty(size)
-        recording.repeat(current_stream(index), (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), ids, weights))
-        return y
-
-    return repeat
-
-
-def record_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation
-) -> Callable[..., Tensor] | None:
-    """`experts` for later inputs like these contiguous ones, or None if it does more than launch kernels."""
-    copies: list[Tensor] = []
-    layer = _bind(x, experts, None, activation, copies)
-    return None if copies else _repeater(layer, x, _given(ids, weights))
-
-
-def record_moe(
-    x: Tensor,
-    router: RouterWeights,
-    config: RouterConfig,
-    experts: ExpertWeights,
-    shared: SharedWeights | None,
-    activation: Activation,
-) -> Callable[..., Tensor] | None:
-    """As `record_experts`, for `moe`."""
-    copies: list[Tensor] = []
-    layer, linear = _bind(x, experts, shared, activation, copies), own_linear(x, router, config, False, copies)
-    routed = Routed(config, dense_address(router.selection_bias, copies), linear)
-    return None if copies or linear is None else _repeater(layer, x, routed)
 
 
 def warmup(config: MoEConfig, dtype: torch.dtype, device: torch.device, format: Format | None = None) -> None:

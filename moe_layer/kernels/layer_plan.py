@@ -11,13 +11,13 @@ from moe_layer.formats import Format
 from moe_layer.jit import KernelSpec
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels import planner
-from moe_layer.kernels.arguments import ceil_div, lay_out
 from moe_layer.kernels.combining import Combine, plan_combine
 from moe_layer.kernels.device import H100, Device, check_gemm
 from moe_layer.kernels.dispatching import MAX_BLOCKS, dispatch_kernel
+from moe_layer.kernels.gemms import Gemm, Op
+from moe_layer.kernels.memory import ceil_div, lay_out
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
 from moe_layer.kernels.planner import StreamPlan, TilePlan
-from moe_layer.kernels.projections import Op, Projection
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
 
@@ -27,10 +27,10 @@ class Shape(NamedTuple):
 
     dtype: torch.dtype
     top_k: int
-    gate_up: Projection
-    down: Projection
-    shared_gate_up: Projection | None = None
-    shared_down: Projection | None = None
+    gate_up: Gemm
+    down: Gemm
+    shared_gate_up: Gemm | None = None
+    shared_down: Gemm | None = None
 
 
 class LayerPlan(NamedTuple):
@@ -96,7 +96,7 @@ def plan_layer(
         kernels.append(logits_kernel(dtype, logits_block_tokens(tokens), device))
         if not (streams and streams[0].routes):
             kernels.append(route := route_kernel(router, shape.down.experts, device))
-    if shape.down.packing.fp8:
+    if shape.down.packing.fp8_tokens:
         kernels.append(quantize_kernel(dtype, device))
     combine = plan_combine(dtype, shape.down.columns, shape.top_k, True, False, device)
     counters = 3 + STREAM_SLOTS + 2 * streams[0].max_parts if streams else 1
@@ -107,7 +107,7 @@ def _token_bytes(shape: Shape) -> tuple[int, ...]:
     """A token's share of the buffers from `quantized` on."""
     _, _, hidden, width, packing = shape.down
     routed = (
-        packing.token_bytes(hidden) * packing.fp8,
+        packing.token_bytes(hidden) * packing.fp8_tokens,
         shape.top_k * packing.token_bytes(width),
         2 * shape.top_k * hidden,
     )
@@ -139,14 +139,14 @@ def shape_of(config: MoEConfig, dtype: torch.dtype, format: Format | None = None
     banks = [(config.num_experts, config.intermediate_size, packing)]
     if config.shared_intermediate_size:
         banks.append((1, config.shared_intermediate_size, DENSE))
-    projections = []
+    gemms = []
     for experts, width, packing in banks:
         check_gemm(dtype, hidden, width)
-        projections += [
-            Projection(op, experts, width, hidden, packing),
-            Projection(Op(), experts, hidden, width, packing),
+        gemms += [
+            Gemm(op, experts, width, hidden, packing),
+            Gemm(Op(), experts, hidden, width, packing),
         ]
-    return Shape(dtype, config.router.top_k, *projections)
+    return Shape(dtype, config.router.top_k, *gemms)
 
 
 def size_classes(most: int) -> Iterator[int]:

@@ -7,63 +7,76 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_layer.formats import Format
+from moe_layer.formats.fp8_block import BLOCK
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
 from moe_layer.jit.queues import Queue
-from moe_layer.kernels.arguments import Matrix, ceil_div
 from moe_layer.kernels.device import Device, device_at
+from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.source import ELEMENTS, Constants, define
 
-_FP8_BLOCK = 128
 _QUANTIZE_THREADS = 128
 _QUANTIZE_VECTORS = 2
 
 
 class Packing(NamedTuple):
+    """A format's C++ type, and then the traits that the format states."""
+
     header: str
-    source: str  # its C++ type
-    bits: int
+    source: str
     group: int = 0  # of the depth, if each row has a scale for each group
-    group_bytes: int = 0
+    group_bytes: int = 0  # that those take in a stage
+    bits: int = 16
+    fp8_tokens: bool = False
+    expands: bool = False
+    planes: int = 0
 
     @property
-    def fp8(self) -> bool:
-        return self.bits == 8
+    def facts(self) -> list[str]:
+        """What the C++ type must say of the same traits."""
+        traits = {"kBits": self.bits, "kFp8Tokens": self.fp8_tokens, "kExpands": self.expands, "kPlanes": self.planes}
+        return [f"Constants::Format::{name} == {value:d}" for name, value in traits.items()]
+
+    @property
+    def token_item(self) -> int:
+        """The bytes of each value of a row that these weights multiply."""
+        return 1 if self.fp8_tokens else 2
 
     def token_bytes(self, width: int) -> int:
-        """Of a row that these weights multiply."""
-        blocks = ceil_div(width, _FP8_BLOCK)
-        return _FP8_BLOCK * (blocks + ceil_div(4 * blocks, _FP8_BLOCK)) if self.fp8 else 2 * width
+        """Of such a row, with its scales."""
+        blocks = ceil_div(width, BLOCK)
+        return BLOCK * (blocks + ceil_div(4 * blocks, BLOCK)) if self.fp8_tokens else 2 * width
 
 
-DENSE = Packing("formats/dense.cuh", "Dense", 16)
+DENSE = Packing("formats/dense.cuh", "Dense")
 
-
-def _int4(format: Any, scales: torch.dtype) -> Packing:
-    group = int(format.group_size)
-    return Packing("formats/int4.cuh", f"Int4<{group}, {int(format.zero_points)}, {ELEMENTS[scales]}>", 4, group, 3)
-
-
-_PACKINGS: dict[str, Callable[[Format, torch.dtype], Packing]] = {
-    "fp8_block": lambda *_: Packing("formats/fp8.cuh", "Fp8", 8),
-    "int4": _int4,
-    "mxfp4": lambda *_: Packing("formats/mxfp4.cuh", "Mxfp4", 4, 32, 1),
+# Each takes a format, and the C++ type of its scales if they are 16-bit.
+_PACKINGS: dict[str, Callable[[Any, str | None], Packing]] = {
+    "fp8_block": lambda *_: Packing("formats/fp8.cuh", "Fp8"),
+    "int4": lambda format, scale: Packing(
+        "formats/int4.cuh", f"Int4<{format.group_size:d}, {format.zero_points:d}, {scale}>", format.group_size, 3
+    ),
+    "mxfp4": lambda *_: Packing("formats/mxfp4.cuh", "Mxfp4", 32, 1),
 }
 
 
 @cache
-def packing_of(format: Format | None, scales: torch.dtype) -> Packing:
-    return DENSE if format is None else _PACKINGS[format.name](format, scales)
+def packing_of(format: Format, scales: torch.dtype) -> Packing:
+    return _PACKINGS[format.name](format, ELEMENTS.get(scales))._replace(
+        bits=format.bits, fp8_tokens=format.fp8_tokens, expands=format.expands, planes=len(format.planes)
+    )
 
 
 @cache
 def quantize_kernel(dtype: torch.dtype, device: Device) -> Kernel:
+    arguments = Struct(("P", "x out"), ("q", "stride"), ("i", "width spans"))
     constants: Constants = {"Element": ELEMENTS[dtype], "kVectors": _QUANTIZE_VECTORS}
-    return define("QuantizeTokens", "formats/fp8.cuh", device.arch, "PPqii", constants, threads=_QUANTIZE_THREADS)
+    return define("QuantizeTokens", "formats/fp8.cuh", device.arch, arguments, constants, threads=_QUANTIZE_THREADS)
 
 
 def launch_quantize(queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int) -> Matrix:
     """Writes the rows of `x` as FP8 weights multiply them."""
-    start, tokens, stride = x
+    (start, tokens, stride), kernel = x, quantize_kernel(dtype, device_at(queue.device))
     spans = ceil_div(width, 8 * _QUANTIZE_VECTORS * _QUANTIZE_THREADS)
-    queue.launch(quantize_kernel(dtype, device_at(queue.device)), tokens * spans, start, out, stride // 2, width, spans)
+    queue.launch(kernel, tokens * spans, x=start, out=out, stride=stride // 2, width=width, spans=spans)
     return out, tokens, packing.token_bytes(width)

@@ -7,11 +7,11 @@ import torch
 
 from moe_layer.config import RouterConfig
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.arguments import ceil_div
 from moe_layer.kernels.costs import gemm_cycles
 from moe_layer.kernels.device import Device
+from moe_layer.kernels.gemms import Gemm
+from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
-from moe_layer.kernels.projections import Projection
 from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stream_kernel, tile_kernel
 
 # TMA's cache hints
@@ -23,7 +23,6 @@ _EXPERT_BYTES_IN_L2 = 8 << 20
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
 FEW_TOKENS, STREAM_TOKENS = 8, 64
-STREAM_SLABS = {16: 2, 8: 4, 4: 4}
 
 NARROW = Variant(64, slabs=2, claim_lead=1)
 WIDE = Variant(160, consumers=2)
@@ -63,7 +62,7 @@ def size_class(rows: int) -> int:
 
 def _shallower(variant: Variant, packing: Packing, shared_bytes: int) -> Variant:
     """`variant`, with stages that are shallow enough for three to fit, if there are such."""
-    while variant.stages(packing, shared_bytes) < 3 and variant.slabs > (2 if packing.fp8 else 1):
+    while variant.stages(packing, shared_bytes) < 3 and variant.slabs > (2 if packing.fp8_tokens else 1):
         variant = variant._replace(slabs=variant.slabs // 2)
     return variant
 
@@ -71,34 +70,31 @@ def _shallower(variant: Variant, packing: Packing, shared_bytes: int) -> Variant
 def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Variant, ...]:
     """All that `choose_tile` picks from, narrowest first."""
     if not device.hopper:
-        variant = _shallower(
-            Variant(64 if packing.bits == 16 else 48, consumers=2, slabs=2), packing, device.shared_bytes
-        )
-        return (variant,)
-    if packing.fp8:
+        return (_shallower(Variant(48 if packing.planes else 64, consumers=2, slabs=2), packing, device.shared_bytes),)
+    if packing.fp8_tokens:
         return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
-    if packing.bits == 4:
+    if packing.expands:
         return Variant(64, consumers=2, slabs=4, claim_lead=1), Variant(160, consumers=2, slabs=2, claim_lead=2)
     # Rows that are in order come by TMA. Consumers that take turns with a tile each were no faster, even at depth 128.
     return NARROW._replace(gather=gather), WIDE._replace(gather=gather), PAIRED._replace(gather=gather)
 
 
-def choose_tile(projection: Projection, rows: int, gather: bool, device: Device) -> tuple[Variant, int]:
+def choose_tile(gemm: Gemm, rows: int, gather: bool, device: Device) -> tuple[Variant, int]:
     """The variant, and the most rows in a block's tile. Fewer than it can hold make more tiles, for idle SMs."""
     choices = [
         (variant, tile_rows)
-        for variant in tile_variants(projection.packing, gather, device)
+        for variant in tile_variants(gemm.packing, gather, device)
         for tile_rows in range(variant.tokens, 0, -variant.token_step)
     ]
-    return min(choices, key=lambda choice: gemm_cycles(projection, rows, choice[0], choice[1], device))
+    return min(choices, key=lambda choice: gemm_cycles(gemm, rows, choice[0], choice[1], device))
 
 
 @lru_cache(maxsize=4096)
-def plan_tile(projection: Projection, rows: int, gather: bool, dtype: torch.dtype, device: Device) -> TilePlan:
+def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: Device) -> TilePlan:
     """`rows` is the size class of the rows of all experts together."""
-    op, experts, columns, depth, packing = projection
+    op, experts, columns, depth, packing = gemm
     # The shared expert gathers too, so that it needs no kernels of its own.
-    variant, tile_rows = choose_tile(projection, rows, gather or op.activation != "none", device)
+    variant, tile_rows = choose_tile(gemm, rows, gather or op.activation != "none", device)
     weight_rows = columns * (1 + op.gated)
     expert_bytes = weight_rows * depth * packing.bits // 8
     band = 2 if expert_bytes <= _EXPERT_BYTES_IN_L2 else 16 // variant.cluster
@@ -116,7 +112,7 @@ def plan_tile(projection: Projection, rows: int, gather: bool, dtype: torch.dtyp
 
 
 def plan_stream(
-    gemms: tuple[Projection, ...],
+    gemms: tuple[Gemm, ...],
     tokens: int,
     top_k: int,
     router: RouterConfig | None,
@@ -129,9 +125,9 @@ def plan_stream(
     if tokens > most or tokens * top_k > STREAM_SLOTS:
         return None
     # One warpgroup cannot expand weights as fast as they arrive, and holds only half of an FP8 block's channels.
-    consumers = 1 if packing.bits == 16 else 2
+    consumers = 2 if packing.expands or packing.fp8_tokens else 1
     width, step = (FEW_TOKENS, FEW_TOKENS) if few else (most, 16)
-    variant = Variant(width, consumers, slabs=STREAM_SLABS[packing.bits], token_step=step, claim_lead=-1)
+    variant = Variant(width, consumers, slabs=2 * consumers, token_step=step, claim_lead=-1)
     variant = _shallower(variant, packing, device.shared_bytes - STREAM_BYTES)
     if variant.stages(packing, device.shared_bytes - STREAM_BYTES) < 2:
         return None

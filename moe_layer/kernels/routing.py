@@ -1,15 +1,17 @@
 """Launches the router: its logits, and top-k."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_layer.config import SCORES, RouterConfig
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel, setting_up
 from moe_layer.jit.queues import Queue
-from moe_layer.kernels.arguments import (
+from moe_layer.kernels.device import Device, NotCovered, device_at
+from moe_layer.kernels.memory import (
     Matrix,
     address,
     ceil_div,
@@ -20,7 +22,6 @@ from moe_layer.kernels.arguments import (
     matrix,
     vector_rows,
 )
-from moe_layer.kernels.device import Device, NotCovered, device_at
 from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, ELEMENTS, RULE_ARGS, Constants, define
 from moe_layer.weights import RouterWeights
 
@@ -30,13 +31,13 @@ _OWN_LOGITS_TOKENS = 64
 
 
 class Linear(NamedTuple):
-    """A router's weight and bias, by address."""
+    """A router's weight and bias, as the logits kernel's arguments."""
 
     weight: int
-    stride: int
+    weight_stride: int
     experts: int
     bias: int
-    rounded: bool  # whether the logits are rounded to x's dtype
+    round: bool  # whether to round the logits to x's dtype
 
 
 def lanes_per_token(experts: int) -> int:
@@ -60,18 +61,14 @@ def rule_constants(config: RouterConfig, experts: int) -> Constants:
     }
 
 
-def rule_args(logits: Tensor, config: RouterConfig, selection_bias: Tensor | None) -> tuple[object, ...]:
+def rule_args(config: RouterConfig, **fields: int) -> bytes:
+    return RULE_ARGS(scale=config.scale, epsilon=config.epsilon, **fields)
+
+
+def rule_on(logits: Tensor, config: RouterConfig, selection_bias: Tensor | None) -> bytes:
     """`logits` has adjacent columns, and `selection_bias` is dense."""
-    dtype = DTYPE_CODES[logits.dtype]
-    return (
-        logits.data_ptr(),
-        logits.stride(0),
-        address(selection_bias),
-        dtype,
-        config.scale,
-        config.epsilon,
-        len(logits),
-    )
+    place = {"logits": logits.data_ptr(), "stride": logits.stride(0), "dtype": DTYPE_CODES[logits.dtype]}
+    return rule_args(config, **place, tokens=len(logits), selection_bias=address(selection_bias))
 
 
 def adjacent_columns(logits: Tensor) -> Tensor:
@@ -86,16 +83,20 @@ def route_blocks(tokens: int, experts: int) -> int:
 
 @cache
 def route_kernel(config: RouterConfig, experts: int, device: Device) -> Kernel:
-    layout, constants = RULE_ARGS + "PP", rule_constants(config, experts)
-    return define("Route", "routing/route.cuh", device.arch, layout, constants, threads=ROUTE_THREADS)
+    arguments, constants = Struct((RULE_ARGS, "rule"), ("P", "ids weights")), rule_constants(config, experts)
+    return define("Route", "routing/route.cuh", device.arch, arguments, constants, threads=ROUTE_THREADS)
 
 
 @cache
 def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device) -> Kernel:
     """For 8 tokens it takes few registers, so that the stream kernel can start beside it."""
-    layout, registers = "6Pqq" + COUNTERS + "5i", 48 if block_tokens == 8 and device.hopper else 0
+    arguments = Struct(
+        ("P", "x weight? bias? gate logits? gate_logits?"), ("q", "x_stride weight_stride?"), (COUNTERS, "counters?"),
+        ("i", "tokens hidden experts? experts_per_block round?"),
+    )  # fmt: skip
+    registers = 48 if block_tokens == 8 and device.hopper else 0
     constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens}
-    return define("Logits", "routing/logits.cuh", device.arch, layout, constants, threads=512, registers=registers)
+    return define("Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers)
 
 
 def logits_block_tokens(tokens: int) -> int:
@@ -118,26 +119,17 @@ def own_linear(
 
 
 def launch_logits(
-    queue: Queue,
-    x: Matrix,
-    hidden: int,
-    dtype: torch.dtype,
-    linear: Linear | None,
-    logits: int,
-    gate: int = 0,
-    gate_logits: int = 0,
-    counters: tuple[int, int] = (0, 0),
+    queue: Queue, x: Matrix, hidden: int, dtype: torch.dtype, linear: Linear | None, gate: int = 0, **fields: Any
 ) -> None:
-    """Writes fp32 logits of the router, of the shared expert's gate, or of both."""
+    """Writes the router's fp32 `logits`, the `gate_logits` of the shared expert's gate, or both."""
     device, (start, tokens, stride) = device_at(queue.device), x
-    weight, weight_stride, experts, bias, rounded = linear or (0, 0, 0, 0, False)
-    block_tokens = logits_block_tokens(tokens)
+    block_tokens, experts = logits_block_tokens(tokens), linear.experts if linear else 0
     token_blocks = ceil_div(tokens, block_tokens)
     experts_per_block = min(8, experts * token_blocks // (device.sms + 1) + 1)
     queue.launch(
         logits_kernel(dtype, block_tokens, device), token_blocks * (ceil_div(experts, experts_per_block) + bool(gate)),
-        start, weight, bias, gate, logits, gate_logits, stride // 2, weight_stride, *counters,
-        tokens, hidden, experts, experts_per_block, rounded,
+        x=start, x_stride=stride // 2, tokens=tokens, hidden=hidden, gate=gate, experts_per_block=experts_per_block,
+        **(linear._asdict() if linear else {}), **fields,
     )  # fmt: skip
 
 
@@ -164,8 +156,8 @@ def route(logits: Tensor, config: RouterConfig, selection_bias: Tensor | None) -
     ids = logits.new_empty((tokens, config.top_k), dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
     if tokens:
-        fields = (*rule_args(logits, config, selection_bias), ids.data_ptr(), weights.data_ptr())
-        current_queue(index).launch(kernel, route_blocks(tokens, experts), *fields)
+        rule, blocks = rule_on(logits, config, selection_bias), route_blocks(tokens, experts)
+        current_queue(index).launch(kernel, blocks, rule=rule, ids=ids.data_ptr(), weights=weights.data_ptr())
     return ids, weights
 
 
@@ -175,7 +167,7 @@ def router(x: Tensor, weights: RouterWeights, config: RouterConfig, batch_invari
     x, copies = vector_rows(x), list[Tensor]()
     if len(x) and (linear := own_linear(x, weights, config, batch_invariant, copies)):
         logits = x.new_empty((len(x), linear.experts), dtype=torch.float32)
-        launch_logits(current_queue(x.get_device()), matrix(x), x.shape[1], x.dtype, linear, logits.data_ptr())
+        launch_logits(current_queue(x.get_device()), matrix(x), x.shape[1], x.dtype, linear, logits=logits.data_ptr())
     else:
         logits = cublas_logits(x, weights, config)
     return route(logits, config, weights.selection_bias)

@@ -6,22 +6,33 @@ from typing import NamedTuple
 import torch
 
 from moe_layer.config import RouterConfig
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.arguments import ceil_div
 from moe_layer.kernels.device import Device
+from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, SLAB_DEPTH, SLAB_ROW_BYTES, TENSOR_MAP, TUNING, Op
+from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
-from moe_layer.kernels.projections import BLOCK_ROWS, GEMM, SLAB_DEPTH, SLAB_ROW_BYTES, Op
 from moe_layer.kernels.routing import rule_constants
 from moe_layer.kernels.source import COUNTERS, ELEMENTS, RULE_ARGS, Constants, define
 
 _STAGING_BYTES = 8192  # a consumer's
 _QUEUE_BYTES = 640
 _MAX_STAGES = 12
-_TUNING = "Qff"
 
 STREAM_SLOTS = 1024
 STREAM_BYTES = 8 * STREAM_SLOTS  # for the block's own dispatch
 TOKEN_BOX = 32
+
+_TILE_ARGS = Struct(
+    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), ("P", "offsets? sources? claimed"),
+    ("i", "experts rows tile_rows band sweeps zero_rest?"),
+)  # fmt: skip
+HEAD_START = Struct(("P", "weights"), ("q", "expert_stride"), ("i", "slots bytes"))
+_STREAM_ARGS = Struct(
+    (GEMM, "gemms[4]"), (TUNING, "tuning"), (HEAD_START, "head_start"), (RULE_ARGS, "rule"),
+    ("P", "ids weights rows counters partials"),
+    ("i", "ids_dtype experts top_k max_parts in_flight stagger shortest_part longest_part"),
+)  # fmt: skip
 
 
 class Variant(NamedTuple):
@@ -47,7 +58,9 @@ class Variant(NamedTuple):
     def stage_bytes(self, packing: Packing) -> int:
         """With its scales and barriers."""
         scale_bytes = 16 if self.tokens > 64 else 4  # of an FP8 token's block; see gemm/scale_products.cuh
-        tokens = self.tokens * self.slabs * ((SLAB_ROW_BYTES + scale_bytes) // 2 if packing.fp8 else SLAB_ROW_BYTES)
+        tokens = (
+            self.tokens * self.slabs * ((SLAB_ROW_BYTES + scale_bytes) // 2 if packing.fp8_tokens else SLAB_ROW_BYTES)
+        )
         groups = ceil_div(self.slabs * SLAB_DEPTH, packing.group) if packing.group else 0
         return self.weight_bytes(packing) + tokens + self.weight_rows * groups * packing.group_bytes + 128
 
@@ -62,7 +75,7 @@ class Variant(NamedTuple):
 def _define(
     template: str,
     header: str,
-    layout: str,
+    arguments: Struct,
     variant: Variant,
     ops: tuple[Op, ...],
     packing: Packing,
@@ -90,8 +103,8 @@ def _define(
     }
     threads = 128 * (1 + variant.consumers)
     return define(
-        template, f"{header} {packing.header}", device.arch, layout, constants,
-        threads=threads, cluster=variant.cluster,
+        template, f"{header} {packing.header}", device.arch, arguments, constants,
+        threads=threads, cluster=variant.cluster, facts=packing.facts,
         shared_bytes=stages * variant.stage_bytes(packing) + variant.fixed_bytes + extra_bytes,
         # The narrowest kernel leaves room for the logits kernel, so that it can start before that one ends.
         registers=40960 // threads // 8 * 8 if variant.tokens == 8 and device.hopper else 0,
@@ -100,8 +113,7 @@ def _define(
 
 @cache
 def tile_kernel(variant: Variant, op: Op, packing: Packing, dtype: torch.dtype, device: Device) -> Kernel:
-    layout = GEMM + "128s" + _TUNING + "PPP6i"
-    return _define("TileGemm", "gemm/tile.cuh", layout, variant, (op,), packing, dtype, device, {}, 0)
+    return _define("TileGemm", "gemm/tile.cuh", _TILE_ARGS, variant, (op,), packing, dtype, device, {}, 0)
 
 
 @cache
@@ -114,9 +126,9 @@ def stream_kernel(
     device: Device,
 ) -> Kernel:
     """`router` is the rule and the number of experts, if the kernel routes."""
-    layout = 4 * GEMM + _TUNING + "Pqii" + RULE_ARGS + "5P8i"
     extra: Constants = {"kMaxSlots": STREAM_SLOTS, "Router": "void" if router is None else rule_constants(*router)}
-    return _define("StreamGemms", "gemm/stream.cuh", layout, variant, ops, packing, dtype, device, extra, STREAM_BYTES)
+    kernel = "StreamGemms", "gemm/stream.cuh", _STREAM_ARGS
+    return _define(*kernel, variant, ops, packing, dtype, device, extra, STREAM_BYTES)
 
 
 @cache

@@ -1,28 +1,37 @@
 """The whole layer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from moe_layer import formats
 from moe_layer.config import MoEConfig
 from moe_layer.formats import Format
+from moe_layer.formats.base import Device
 from moe_layer.layer.packed import PackedExperts
-from moe_layer.layer.parts import Device, Experts, Part, Router, SharedExpert, checked_flag
-from moe_layer.ops import backend, fused
+from moe_layer.layer.parts import Experts, Part, Router, SharedExpert, checked_flag
+from moe_layer.ops import choice, fused
+from moe_layer.torch_internals import children, has_global_hooks, has_hooks
+
+# The forwards that the fused call stands for.
+_FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (Router, Experts, PackedExperts, SharedExpert)}
 
 
-def _can_skip_call(module: nn.Module, expected: type) -> bool:
-    """Whether nobody has hooked, wrapped or replaced a part, so that reading its weights equals calling it."""
-    return type(module) is expected and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def _is_ours(part: Any, kind: type) -> bool:
+    """Whether nobody has patched or replaced a part, so that its weights and its config say all that it computes."""
+    own: Any = type(part)
+    return issubclass(own, kind) and _FORWARDS.get(own) is part.__dict__.get("forward", own.forward)
+
+
+def are_one_layer(router: Any, experts: Any, shared: Any) -> bool:
+    """Whether one MoEConfig describes the parts."""
+    if not (_is_ours(router, Router) and _is_ours(experts, Experts)):
+        return False
+    if shared is not None and not (_is_ours(shared, SharedExpert) and shared.activation == experts.activation):
+        return False
+    return router.config.num_experts == experts.config.num_experts
 
 
 class MoELayer(nn.Module):
@@ -49,12 +58,31 @@ class MoELayer(nn.Module):
     ) -> None:
         super().__init__()
         options: dict[str, Any] = {"device": device, "dtype": dtype, "batch_invariant": batch_invariant}
-        self.config = config
+        vars(self)["config"] = config
         self.router = Router(config, **options)
         self.experts = (
             Experts(config, **options) if format is None else PackedExperts(config, formats.resolve(format), **options)
         )
         self.shared = SharedExpert(config, **options) if config.shared_intermediate_size else None
+
+    @property
+    def config(self) -> MoEConfig:
+        """What the layer computes, which follows any part that has been replaced. Setting it sets it on every part."""
+        config: MoEConfig = self.experts.config if isinstance(self.experts, Experts) else vars(self)["config"]
+        changes: dict[str, Any] = {"router": self.router.config.router} if isinstance(self.router, Router) else {}
+        if self.shared is None or isinstance(self.shared, SharedExpert):
+            shared = self.shared and self.shared.config
+            changes["shared_intermediate_size"] = shared.shared_intermediate_size if shared else 0
+            changes["shared_gate"] = shared.shared_gate if shared else False
+        same = all(getattr(config, name) == value for name, value in changes.items())
+        return config if same else replace(config, **changes)
+
+    @config.setter
+    def config(self, config: MoEConfig) -> None:
+        vars(self)["config"] = config
+        for part in self.children():
+            if isinstance(part, Part):
+                part.config, part.activation = config, config.resolved_activation
 
     @property
     def batch_invariant(self) -> bool:
@@ -69,23 +97,23 @@ class MoELayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The routed experts plus the shared one, for x [..., H]."""
-        parts: dict[str, Any] = self._modules
+        parts = children(self)
         router, experts, shared = parts["router"], parts["experts"], parts.get("shared")
         if (
-            _can_skip_call(router, Router)
-            and (_can_skip_call(experts, Experts) or _can_skip_call(experts, PackedExperts))
-            and (shared is None or _can_skip_call(shared, SharedExpert))
-            and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+            are_one_layer(router, experts, shared)
+            and router.batch_invariant is experts.batch_invariant
+            and not (has_global_hooks() or has_hooks(router) or has_hooks(experts))
+            and (shared is None or (shared.batch_invariant is experts.batch_invariant and not has_hooks(shared)))
         ):
             return fused.moe(
                 x,
                 router._weights(),
-                self.config.router,
+                router.config.router,
                 experts._weights(),
                 None if shared is None else shared._weights(),
                 experts.activation,
                 batch_invariant=experts.batch_invariant,
-                weight_inputs=self.config.weight_inputs,
+                weight_inputs=experts.config.weight_inputs,
             )
         y: Tensor = experts(x, *router(x))
         return y if shared is None else y + shared(x)
@@ -94,4 +122,4 @@ class MoELayer(nn.Module):
         """Compile and load every kernel that this layer can use, so that no later call waits for the compiler."""
         experts = self.experts
         if experts.down_proj.is_cuda:
-            backend.warmup(self.config, experts.dtype, experts.down_proj.device, experts.format)
+            choice.warmup(self.config, experts.dtype, experts.down_proj.device, experts.format)

@@ -1,20 +1,24 @@
 """Routed experts that stay packed in memory."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_layer.config import MoEConfig
 from moe_layer.errors import InputError
-from moe_layer.formats import Format, Packed
-from moe_layer.formats.base import chunks
-from moe_layer.layer.parts import Device, Experts
-from moe_layer.weights import ExpertWeights, projections
+from moe_layer.formats import Format, Projection
+from moe_layer.formats.base import Device, chunks
+from moe_layer.layer.parts import Experts
+from moe_layer.torch_internals import Stateful, buffers
+from moe_layer.weights import ExpertWeights, blank_projections
+
+# A state dict says, for each expert, which order of the kernels' its data is in. One that does not say has order 1.
+ORDER_KEY, _ORDER = "packed_order", 1
 
 
-class PackedBuffers(nn.Module):
+class PackedBuffers(Stateful):
     """A module whose buffers are packed experts. They follow it to a device, never to a dtype."""
 
     format: Any
@@ -25,47 +29,40 @@ class PackedBuffers(nn.Module):
         """What a dense module's would be after the same casts."""
         return self._dtype
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = {id(tensor) for tensor in self._buffers.values()}
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        if not any(tensor is packed for packed in buffers(self).values()):
+            return convert(tensor)
+        self._dtype = convert(tensor.new_empty(0, dtype=self._dtype)).dtype
+        probe = convert(tensor.new_empty(0, dtype=torch.uint8))
+        if probe.dtype is not torch.uint8:  # Module.type() casts integers too
+            return tensor.to(probe.device)
+        return convert(tensor.view(torch.uint8)).view(tensor.dtype)
 
-        def keep_bits(tensor: Tensor) -> Tensor:
-            if id(tensor) not in packed:
-                return fn(tensor)
-            probe = fn(tensor.new_empty(0, dtype=torch.uint8))
-            if probe.dtype is not torch.uint8:  # Module.type() casts integers too
-                return tensor.to(probe.device)
-            return fn(tensor.view(torch.uint8)).view(tensor.dtype)
+    def _also_saved(self) -> dict[str, Tensor]:
+        data = buffers(self)["down_proj"]
+        return {ORDER_KEY: data.new_full(data.shape[:1], _ORDER, dtype=torch.uint8)}
 
-        dtype = fn(self.get_buffer("down_proj").new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(keep_bits, recurse)  # type: ignore[no-untyped-call, unused-ignore]
-        self._dtype = dtype
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _loading(self, state: dict[str, Any], prefix: str) -> str | None:
         """torch would convert whatever it is given. Scales keep their own dtype instead; other data is refused."""
-        *_, errors = args
-        for name, own in self.named_buffers(recurse=False):
-            given = state_dict.get(prefix + name)
+        order = state.pop(prefix + ORDER_KEY, None)
+        if order is not None and not order.is_meta and (order != _ORDER).any():
+            return f"{prefix}{ORDER_KEY} is not {_ORDER}, the order of packed data in this release. Upgrade moe_layer"
+        for name, own in buffers(self).items():
+            given = state.get(prefix + name)
             if isinstance(given, Tensor) and given.dtype != own.dtype:
                 if not (name.endswith("_scales") and given.dtype in self.format.scale_dtypes):
-                    errors.append(f"{prefix}{name} is {given.dtype}, but {self.format} needs {own.dtype}")
-                    return
-                self._buffers[name] = own.to(given.dtype)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+                    return f"{prefix}{name} is {given.dtype}, but {self.format} needs {own.dtype}"
+                buffers(self)[name] = own.to(given.dtype)
+        return None
 
-    def _weights(self) -> ExpertWeights:
-        buffers: dict[str, Any] = self._buffers
+    def _packed_weights(self, halves: int) -> ExpertWeights:
+        own, format = buffers(self), self.format
+        first, second = getattr(self, "gate_up_proj_bias", None), getattr(self, "down_proj_bias", None)
+        gate_up = own["gate_up_proj"], own["gate_up_proj_scales"], own.get("gate_up_proj_zeros")
+        down = own["down_proj"], own["down_proj_scales"], own.get("down_proj_zeros")
         return ExpertWeights(
-            buffers["gate_up_proj"],
-            buffers["down_proj"],
-            getattr(self, "gate_up_proj_bias", None),
-            getattr(self, "down_proj_bias", None),
-            False,
-            self.format,
-            buffers["gate_up_proj_scales"],
-            buffers["down_proj_scales"],
-            buffers.get("gate_up_proj_zeros"),
-            buffers.get("down_proj_zeros"),
+            Projection(*gate_up, first, format, halves),
+            Projection(*down, second, format),
         )
 
 
@@ -83,28 +80,28 @@ class PackedExperts(PackedBuffers, Experts):
 
     def _add_buffers(self, device: Device) -> None:
         self.format.check_widths(self.config.hidden_size, self.config.intermediate_size)
-        for name, shape, halves in projections(self.config):
-            for key, tensor in self.format.empty(shape, halves, self.dtype, device).named(name).items():
-                self.register_buffer(key, tensor)
+        for name, blank in blank_projections(self.config).items():
+            buffers(self).update(self.format.empty(blank, self.dtype, device).named(name))
+
+    def _weights(self) -> ExpertWeights:
+        return self._packed_weights(1 + self.activation.gated)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Zero the biases, and quantise what dense experts would draw."""
         for bias in self.parameters():
             bias.zero_()
-        for name, (_, rows, depth), halves in () if self.down_proj.is_meta else projections(self.config):
-            packed = Packed.find(self._buffers, name)
-            for run in chunks(packed.data):
-                weight = packed.data.new_empty(len(packed.data[run]), rows, depth, dtype=torch.float32)
-                self.format.quantize_into(packed.select(run), weight.uniform_(-(depth**-0.5), depth**-0.5), halves)
+        for packed in () if self.down_proj.is_meta else self._weights():
+            for part in map(packed.select, chunks(packed.weight)):
+                weight, bound = part.weight.new_empty(part.shape, dtype=torch.float32), part.shape[-1] ** -0.5
+                self.format.quantize_into(part, weight.uniform_(-bound, bound))
 
     def dequantize(self, name: str, experts: int | slice = slice(None)) -> Tensor:
         """The fp32 values of "gate_up_proj" or "down_proj", in the dense layout."""
-        halves = {projection.name: projection.halves for projection in projections(self.config)}.get(name)
-        if halves is None:
+        if name not in self._projections():
             raise InputError(f"name must be 'gate_up_proj' or 'down_proj', not {name!r}")
-        return self.format.dequantize(self.format.to_plain(Packed.find(self._buffers, name).select(experts)), halves)
+        return self._projections()[name].select(experts).dequantize()
 
     def extra_repr(self) -> str:
-        shapes = (f"{name}={list(shape)}" for name, shape, _ in projections(self.config))
+        shapes = (f"{name}={list(projection.shape)}" for name, projection in self._projections().items())
         return ", ".join([*shapes, f"format={self.format}"])

@@ -2,21 +2,21 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_layer.config import MoEConfig
 from moe_layer.errors import ConfigError
-from moe_layer.formats import Format
+from moe_layer.formats import Format, Projection
+from moe_layer.formats.base import Device
 from moe_layer.ops import checks, fused
+from moe_layer.torch_internals import Stateful, members
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
 
-Device = torch.device | str | int | None
 
-
-class Part(nn.Module):
+class Part(Stateful):
     """What the router, the routed experts and the shared expert have in common."""
 
     def __init__(
@@ -47,11 +47,6 @@ class Part(nn.Module):
 
     def _add_buffers(self, device: Device) -> None:
         pass
-
-    def _read(self, *names: str) -> list[Any]:
-        """Attributes by name. `nn.Module` finds a parameter only after a failed lookup, which costs a microsecond."""
-        parameters = self._parameters
-        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
 
     def _gate_up_width(self, intermediate: int) -> int:
         return 2 * intermediate if self.activation.gated else intermediate
@@ -94,22 +89,17 @@ class Router(Part):
         else:
             self.selection_bias = None
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = self.selection_bias
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
-        after = self.selection_bias
-        if before is not None and after is not None and after.dtype is not torch.float32:
-            self.selection_bias = before.to(after.device, torch.float32)
-        return self
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        result = convert(tensor)
+        narrowed = tensor is self.selection_bias and result.dtype is not torch.float32
+        return tensor.to(result.device, torch.float32) if narrowed else result
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        key = prefix + "selection_bias"
-        if isinstance(state_dict.get(key), Tensor):
-            state_dict[key] = state_dict[key].float()  # for assign=True; torch hands us its own copy of the dict
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _loading(self, state: dict[str, Any], prefix: str) -> None:
+        if isinstance(bias := state.get(prefix + "selection_bias"), Tensor):
+            state[prefix + "selection_bias"] = bias.float()  # for assign=True
 
     def _weights(self) -> RouterWeights:
-        return RouterWeights(*self._read("weight", "bias", "selection_bias"))
+        return RouterWeights(*members(self, "weight", "bias", "selection_bias"))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x [..., H], int32 ids and fp32 weights [T, k], best first, scale included."""
@@ -141,7 +131,12 @@ class Experts(Part):
         }
 
     def _weights(self) -> ExpertWeights:
-        return ExpertWeights(*self._read("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"))
+        gate_up, down, first, second = members(self, "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+        halves = 1 + self.activation.gated
+        return ExpertWeights(Projection(gate_up, None, None, first, None, halves), Projection(down, None, None, second))
+
+    def _projections(self) -> dict[str, Projection]:
+        return dict(zip(("gate_up_proj", "down_proj"), self._weights(), strict=True))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the experts `ids` [T, k] for x [..., H]. An id outside [0, E) is skipped."""
@@ -172,7 +167,7 @@ class SharedExpert(Part):
         }
 
     def _weights(self) -> SharedWeights:
-        gate_up, down, gate = self._read("gate_up_proj", "down_proj", "gate")
+        gate_up, down, gate = members(self, "gate_up_proj", "down_proj", "gate")
         return SharedWeights(gate_up, down, None, gate)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -186,7 +181,7 @@ def select_experts(experts: Experts, held: range) -> Experts:
     Every tensor of the routed experts, in every weight format, has the expert as its first axis.
     """
     selected: dict[int, object] = {}
-    for tensor in experts.state_dict(keep_vars=True).values():
+    for tensor in (*experts.parameters(), *experts.buffers()):
         part = tensor.detach()[held.start : held.stop].clone()
         selected[id(tensor)] = nn.Parameter(part, requires_grad=False) if isinstance(tensor, nn.Parameter) else part
     return copy.deepcopy(experts, selected)  # takes these in place of the whole tensors

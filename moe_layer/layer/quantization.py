@@ -1,14 +1,17 @@
 """`quantize`: a layer with its routed experts packed."""
 
+import copy
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from moe_layer import formats
 from moe_layer.errors import InputError
 from moe_layer.formats import Format
 from moe_layer.formats.base import chunks
 from moe_layer.layer.moe import MoELayer
-from moe_layer.layer.packed import PackedExperts
-from moe_layer.weights import projections
+from moe_layer.layer.packed import ORDER_KEY, PackedExperts
 
 
 @torch.no_grad()
@@ -24,19 +27,17 @@ def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
     if source.down_proj.is_meta:
         raise InputError("the layer is on the meta device, so it has no weights to quantise")
     format = formats.resolve(format, source.format)
-    result = MoELayer(
-        layer.config, device="meta", dtype=source.dtype, batch_invariant=layer.batch_invariant, format=format
+    options: dict[str, Any] = {"device": "meta", "dtype": source.dtype, "batch_invariant": source.batch_invariant}
+    experts = PackedExperts(source.config, format, **options).train(source.training)
+    state, packed = source.state_dict(), dict[str, Tensor]()
+    for name, projection in source._projections().items() if source.format != format else ():
+        target = format.empty(projection, source.dtype, projection.weight.device)
+        for run in chunks(projection.weight):
+            format.quantize_into(target.select(run), projection.select(run).dequantize())
+        format.check_finite(target, f"experts.{name}")
+        packed |= target.named(name)
+    names = [name for name in experts.state_dict() if name != ORDER_KEY]
+    experts.load_state_dict(
+        {name: packed[name] if name in packed else state[name].clone() for name in names}, assign=True
     )
-    state, wanted = layer.state_dict(), result.state_dict()
-    if source.format != format:
-        for name, shape, halves in projections(layer.config):
-            weight = getattr(source, name)
-            packed = format.empty(shape, halves, source.dtype, weight.device)
-            for run in chunks(weight):
-                values = source.dequantize(name, run) if isinstance(source, PackedExperts) else weight[run]
-                format.quantize_into(packed.select(run), values, halves)
-            format.check_finite(packed.scales, f"experts.{name}")
-            wanted |= packed.named(f"experts.{name}")
-    state = {name: state[name].clone() if tensor.is_meta else tensor for name, tensor in wanted.items()}
-    result.load_state_dict(state, assign=True)
-    return result.train(layer.training)
+    return copy.deepcopy(layer, {id(source): experts}).requires_grad_(False)

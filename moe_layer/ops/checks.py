@@ -1,4 +1,4 @@
-"""Checks of shapes, dtypes and devices. They run on every call, so they build no string unless they fail."""
+"""Checks of shapes, dtypes and devices. They run on every call, so they build no message unless they fail."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from moe_layer.config import MAX_EXPERTS, Activation, RouterConfig
 from moe_layer.errors import InputError
-from moe_layer.formats import Format
+from moe_layer.formats import Projection
+from moe_layer.formats.base import scales_of
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -68,17 +69,18 @@ def tokens(x: Tensor, weight: Tensor) -> Tensor:
     return x.flatten(0, -2) if rank > 2 else x[None]
 
 
-def packed_tokens(x: Tensor, experts: ExpertWeights) -> Tensor:
-    """`tokens` for packed experts, which take any dtype unless they have biases. Under autocast, fp32 becomes its."""
-    x = tokens(x, experts.down if experts.down_bias is None else experts.down_bias)
-    if x.dtype is torch.float32 and experts.down_bias is None and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+def expert_tokens(x: Tensor, down: Projection) -> Tensor:
+    """`tokens` for routed experts. Packed ones without biases take any dtype, and autocast's in place of fp32."""
+    if down.format is None or down.bias is not None:
+        return tokens(x, down.weight if down.bias is None else down.bias)
+    x = tokens(x, down.weight)
+    narrows = x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
 
 
 def _first_weight(x: Tensor, name: str, weight: Tensor, axes: str, dtypes: Sequence[torch.dtype]) -> torch.Size:
     """The shape of the weight that sets a part's sizes. When it and x disagree, either may be the wrong one."""
-    shape = sizes(name, weight, axes, FLOATS, x.device)
+    shape = sizes(name, weight, axes, FLOATS if dtypes[0] in FLOATS else dtypes, x.device)
     if weight.dtype not in dtypes:
         raise InputError(f"x is {x.dtype}, but {name} is {weight.dtype}; convert one of them with .to()")
     hidden = shape[axes.index("H")]
@@ -117,48 +119,37 @@ def router(x: Tensor, weights: RouterWeights, config: RouterConfig) -> RouterWei
     return weights if widened is selection_bias else RouterWeights(weight, bias, widened)
 
 
-def _packed_experts(x: Tensor, weights: ExpertWeights, format: Format, halves: int) -> tuple[int, int, int]:
-    """Check packed data, scales and zero points, and return E, H and I."""
-    device, data, per_byte = x.device, (format.data_dtype,), format.values_per_byte
-    count, hidden, stored = sizes("experts.down_proj", weights.down, "EHI", data, device)
-    if hidden != x.shape[1]:
-        raise InputError(f"x has a hidden size of {x.shape[1]}, but experts.down_proj needs {hidden}")
-    if weights.interleaved or not hidden or not stored:
-        raise InputError("packed experts can be neither interleaved nor empty")
-    intermediate = stored * per_byte
-    format.check_widths(hidden, intermediate)
-    tensor("experts.gate_up_proj", weights.gate_up, (count, halves * intermediate, hidden // per_byte), data, device)
-    gate_up = (count, *format.scale_shape(halves * intermediate, hidden, halves))
-    down = (count, *format.scale_shape(hidden, intermediate, 1))
-    tensor("experts.gate_up_proj_scales", weights.gate_up_scales, gate_up, format.scale_dtypes, device)
-    assert weights.gate_up_scales is not None
-    tensor("experts.down_proj_scales", weights.down_scales, down, (weights.gate_up_scales.dtype,), device)
-    if format.zero_points:
-        tensor("experts.gate_up_proj_zeros", weights.gate_up_zeros, gate_up, (torch.uint8,), device)
-        tensor("experts.down_proj_zeros", weights.down_zeros, down, (torch.uint8,), device)
-    elif weights.gate_up_zeros is not None or weights.down_zeros is not None:
-        raise InputError(f"zero points were given, but {format} has none")
-    return count, hidden, intermediate
+def _projection(x: Tensor, name: str, given: Projection, shape: tuple[int, int, int]) -> None:
+    """`shape` is its own when dense."""
+    (count, rows, depth), format, device = shape, given.format, x.device
+    if format is None:
+        tensor(name, given.weight, shape, (x.dtype,), device)
+    else:
+        tensor(name, given.weight, (count, rows, depth // format.values_per_byte), (format.data_dtype,), device)
+        for plane, dtypes in format.planes.items():
+            planes = (count, *format.scale_shape(rows, depth, given.halves))
+            tensor(f"{name}_{plane}", getattr(given, plane), planes, dtypes, device)
+    if given.bias is not None:
+        tensor(name + "_bias", given.bias, (count, rows), (x.dtype,), device)
 
 
 def experts(x: Tensor, weights: ExpertWeights, activation: Activation) -> int:
     """Check routed experts, and return how many there are."""
-    gate_up, down, gate_up_bias, down_bias, interleaved, format, _, _, _, _ = weights
-    dtypes, device = (x.dtype,), x.device
-    if format is None:
-        count, hidden, intermediate = _first_weight(x, "experts.down_proj", down, "EHI", dtypes)
-    else:
-        count, hidden, intermediate = _packed_experts(x, weights, format, 2 if activation.gated else 1)
+    (gate_up, down), format = weights, weights.down.format
+    dtypes = (x.dtype,) if format is None else (format.data_dtype,)
+    count, hidden, width = _first_weight(x, "experts.down_proj", down.weight, "EHI", dtypes)
     num_experts(count)
-    if interleaved and not activation.gated:
-        raise InputError(f"interleaved weights need a gated activation, not {activation.name!r}")
-    width = 2 * intermediate if activation.gated else intermediate
-    if format is None:
-        tensor("experts.gate_up_proj", gate_up, (count, width, hidden), dtypes, device)
-    if gate_up_bias is not None:
-        tensor("experts.gate_up_proj_bias", gate_up_bias, (count, width), dtypes, device)
-    if down_bias is not None:
-        tensor("experts.down_proj_bias", down_bias, (count, hidden), dtypes, device)
+    if gate_up.halves != 1 + activation.gated or (gate_up.interleaved and (format is not None or not activation.gated)):
+        raise InputError(
+            f"gate and up halves need a gated activation, and interleaved ones dense weights: {activation}"
+        )
+    if format is not None:
+        width *= format.values_per_byte
+        format.check_widths(hidden, width)
+    _projection(x, "experts.gate_up_proj", gate_up, (count, gate_up.halves * width, hidden))
+    _projection(x, "experts.down_proj", down, (count, hidden, width))
+    if gate_up.format != format or (format is not None and scales_of(gate_up).dtype != scales_of(down).dtype):
+        raise InputError("experts.gate_up_proj and experts.down_proj differ in their format or their scales' dtype")
     return count
 
 

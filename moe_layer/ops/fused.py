@@ -1,21 +1,19 @@
 """Several stages in one call, which lets the kernels fuse them. Internal: the layer and the adapters build on these."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from moe_layer import reference
+from moe_layer import kernels, reference
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.errors import InputError
-from moe_layer.ops import checks, shortcut
-from moe_layer.ops.operator import Operator
+from moe_layer.ops import checks
+from moe_layer.ops.operator import Operator, empty_like
 from moe_layer.ops.stages import empty_routing
+from moe_layer.reference import pipeline
+from moe_layer.torch_internals import is_traced
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
-
-
-def _empty_like(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
 
 
 def _routing_with_grad(
@@ -39,14 +37,22 @@ def _moe_with_grad(
     return reference.routed_and_shared(x, ids, weights, experts, shared, activation)
 
 
-_ROUTER: Operator = Operator(
-    reference.router, lambda x, weights, config, _: empty_routing(x, config), lambda *args: _routing_with_grad(*args)[1]
+_ROUTER: Operator[[Tensor, RouterWeights, RouterConfig, bool], tuple[Tensor, Tensor]] = Operator(
+    kernels.router,
+    reference.router,
+    lambda x, weights, config, _: empty_routing(x, config),
+    lambda *args: _routing_with_grad(*args)[1],
 )
-_FFN = Operator(reference.ffn, _empty_like)
-# Gradients are not batch invariant, so these leave that last argument out.
-_EXPERTS = Operator(reference.experts, _empty_like, lambda *args: reference.experts(*args[:-1]))
-_SHARED = Operator(reference.shared, _empty_like, lambda *args: reference.shared(*args[:-1]))
-_MOE = Operator(reference.moe, _empty_like, _moe_with_grad)
+_FFN = Operator(kernels.ffn, reference.ffn, empty_like)
+# Gradients are neither batch invariant nor made in pieces.
+_EXPERTS = Operator(
+    kernels.experts,
+    reference.experts,
+    empty_like,
+    lambda x, ids, weights, experts, act, _: reference.routed_and_shared(x, ids, weights, experts, None, act),
+)
+_SHARED = Operator(kernels.shared, reference.shared, empty_like, lambda *args: reference.shared_output(*args[:-1]))
+_MOE = Operator(kernels.moe, reference.moe, empty_like, _moe_with_grad)
 
 
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
@@ -58,8 +64,7 @@ def router(
 ) -> tuple[Tensor, Tensor]:
     """The ids and weights [T, k] of x [..., H]."""
     tokens = checks.tokens(x, weights.weight)
-    ids, slot_weights = _ROUTER(tokens, checks.router(tokens, weights, config), config, batch_invariant)
-    return ids, slot_weights
+    return _ROUTER(tokens, checks.router(tokens, weights, config), config, batch_invariant)
 
 
 def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
@@ -68,22 +73,34 @@ def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activati
     checks.slots(rows, 1)
     count = checks.experts(x, experts, activation)
     checks.tensor("offsets", offsets, (count + 1,), checks.INDICES, x.device)
-    y: Tensor = _FFN(x, checks.as_int32(offsets).contiguous(), experts, activation)
-    return y
+    return _FFN(x, checks.as_int32(offsets).contiguous(), experts, activation)
+
+
+def in_pieces(
+    function: Callable[..., Tensor], experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """`function(x, ids, weights)`, which builds the experts' rows in torch, under the scratch cap if not traced."""
+    if is_traced(x):
+        return function(x, ids, weights)
+    return pipeline.in_pieces(function, ids.shape[1] * pipeline.scratch_width(experts.down), x, ids, weights)
 
 
 def _weighted_inputs(
     x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation, batch_invariant: bool
 ) -> Tensor:
     """The experts' unweighted sum on weighted inputs. Each slot runs as a token of its own."""
-    weights = torch.where((ids >= 0) & (ids < experts.down.shape[0]), weights.float(), 0)
-    inputs = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
-    ones = weights.new_ones(inputs.shape[0], 1)
-    outputs: Tensor = _EXPERTS(inputs, ids.reshape(-1, 1), ones, experts, activation, batch_invariant)
-    if ids.shape[1] == 1:
-        return outputs
-    first, *others = outputs.unflatten(0, ids.shape).unbind(1)
-    return sum(others, first.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+    def piece(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        weights = torch.where((ids >= 0) & (ids < experts.down.weight.shape[0]), weights.float(), 0)
+        inputs = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
+        ones = weights.new_ones(inputs.shape[0], 1)
+        outputs = _EXPERTS(inputs, ids.reshape(-1, 1), ones, experts, activation, batch_invariant)
+        if ids.shape[1] == 1:
+            return outputs
+        first, *others = outputs.unflatten(0, ids.shape).unbind(1)
+        return sum(others, first.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+    return in_pieces(piece, experts, x, ids, weights)
 
 
 def experts(
@@ -97,18 +114,16 @@ def experts(
     weight_inputs: bool = False,
 ) -> Tensor:
     """The routed experts' weighted sum for x [..., H], given ids and weights [T, k]."""
-    call = None if weight_inputs or batch_invariant else shortcut.key((x, ids, weights), *experts, activation)
-    if call is not None and (repeat := shortcut.known.get(call)):
-        return repeat(x, ids.data_ptr(), weights.data_ptr())
-    tokens = checks.tokens(x, experts.down) if experts.format is None else checks.packed_tokens(x, experts)
+    may_repeat, (gate_up, down) = not (weight_inputs or batch_invariant or is_traced(x)), experts
+    if may_repeat and (y := kernels.repeat((x, ids, weights), (*gate_up, *down, activation))) is not None:
+        return y
+    tokens = checks.expert_tokens(x, down)
     checks.experts(tokens, experts, activation)
     shape = checks.sizes("ids", ids, "Tk", checks.INDICES, x.device)
     if shape[0] != tokens.shape[0]:
         raise InputError(f"ids has shape {list(shape)}, but x holds {tokens.shape[0]} tokens")
     checks.slots(*shape)
-    given, weights = weights, checks.slot_weights(weights, shape, tokens)
-    if call is not None and weights is given:
-        shortcut.learn(call, "record_experts", tokens, ids, weights, experts, activation)
+    weights = checks.slot_weights(weights, shape, tokens)
     if weight_inputs:
         return _shaped_like(x, _weighted_inputs(tokens, ids, weights, experts, activation, batch_invariant))
     return _shaped_like(x, _EXPERTS(tokens, ids, weights, experts, activation, batch_invariant))
@@ -133,19 +148,17 @@ def moe(
     weight_inputs: bool = False,
 ) -> Tensor:
     """The whole layer on x [..., H]."""
-    plain = not (weight_inputs or batch_invariant)
-    call = shortcut.key((x,), *router, config, *experts, *(shared or ()), activation) if plain else None
-    if call is not None and (repeat := shortcut.known.get(call)):
-        return repeat(x)
-    tokens = checks.tokens(x, experts.down) if experts.format is None else checks.packed_tokens(x, experts)
+    may_repeat, (gate_up, down) = not (weight_inputs or batch_invariant or is_traced(x)), experts
+    others = (*router, config, *gate_up, *down, *(shared or ()), activation)
+    if may_repeat and (y := kernels.repeat((x,), others)) is not None:
+        return y
+    tokens = checks.expert_tokens(x, down)
     count = checks.experts(tokens, experts, activation)
-    given, router = router, checks.router(tokens, router, config)
+    router = checks.router(tokens, router, config)
     if router.weight.shape[0] != count:
         raise InputError(f"router.weight {list(router.weight.shape)} does not have a row for each of {count} experts")
     if shared is not None:
         checks.shared(tokens, shared, activation)
-    if call is not None and router is given:
-        shortcut.learn(call, "record_moe", tokens, router, config, experts, shared, activation)
     if not weight_inputs:
         return _shaped_like(x, _MOE(tokens, router, config, experts, shared, activation, batch_invariant))
     ids, weights = _ROUTER(tokens, router, config, batch_invariant)

@@ -1,17 +1,19 @@
 """Makes a torch operator of a stage, with real, fake and backward kernels, and bypasses it when nothing needs it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from moe_layer.errors import UnsupportedError
-from moe_layer.ops import backend
-from moe_layer.ops.flat import FlatSignature
+from moe_layer.ops import choice
+from moe_layer.ops.schema import Schema
+from moe_layer.torch_internals import autograd_inside_an_operator, in_forward_ad, is_traced
 
 LIBRARY = torch.library.Library("moe_layer", "FRAGMENT")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _needs_grad(values: Sequence[Any]) -> bool:
@@ -24,66 +26,55 @@ def _needs_grad(values: Sequence[Any]) -> bool:
     return False
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether something records or transforms operators, and so would miss a bare kernel launch."""
-    return bool(
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
-
-
-def _define(
-    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
-) -> torch._ops.OpOverload:
+def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     # With exact strides, the compiler hands over transposed weights as they are.
     LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides, *tags))
     LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moe_layer::{name}", fake, lib=LIBRARY)
-    operator: torch._ops.OpOverload = getattr(torch.ops.moe_layer, name).default
-    return operator
+    return getattr(torch.ops.moe_layer, name).default
+
+
+def empty_like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 def refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise UnsupportedError("moe_layer's operators have first derivatives only")
 
 
-class Forward:
+class Forward(Generic[P, R]):
     """One stage, as `torch.ops.moe_layer.<name>`, with no gradient yet. Call it with checked, positional arguments.
 
     Args:
-        plain: The stage in plain torch. Its name is also the launcher's, and its annotations give the schema.
+        launch: The stage on our kernels.
+        plain: The stage in plain torch. It gives the operator its name, and by its annotations the schema.
         fake: Takes the same arguments and returns empty results.
     """
 
-    def __init__(self, plain: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        self.name = plain.__name__
-        self.plain = plain
-        self.signature = signature = FlatSignature(plain)
+    def __init__(self, launch: Callable[P, R], plain: Callable[P, R], fake: Callable[..., Any]) -> None:
+        self.launch, self.plain, self.schema = launch, plain, (schema := Schema(plain))
         self.forward = _define(
-            self.name,
-            f"({signature.arguments}) -> {signature.results}",
-            lambda *flat: self.run(*signature.rebuild(flat)),
-            lambda *flat: fake(*signature.rebuild(flat)),
+            plain.__name__,
+            f"({schema.arguments}) -> {schema.results}",
+            lambda *flat: self.run(*schema.rebuild(flat)),
+            lambda *flat: fake(*schema.rebuild(flat)),
         )
 
-    def __call__(self, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:  # torch would drop the tangent without a word
-            raise UnsupportedError("moe_layer's operators have no forward-mode derivative; use backward()")
-        if is_traced(args[0]) or (torch.is_grad_enabled() and _needs_grad(args)):
-            return self.forward(*self.signature.flatten(args))
-        return backend.run(self.name, self.plain, *args)
+    def __call__(self, *args: P.args, **_: P.kwargs) -> R:
+        x: Any = args[0]
+        if is_traced(x) or (torch.is_grad_enabled() and _needs_grad(args)):
+            if in_forward_ad():  # torch would drop the tangent without a word
+                raise UnsupportedError("moe_layer's operators have no forward-mode derivative; use backward()")
+            return self.forward(*self.schema.flatten(args))
+        return choice.run(self.launch, self.plain, x, *args[1:])
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Any) -> R:
         """The results, with no gradient."""
         with torch.no_grad():
-            return backend.run(self.name, self.plain, *args)
+            return choice.run(self.launch, self.plain, *args)
 
 
-class Operator(Forward):
+class Operator(Forward[P, R]):
     """A stage whose backward recomputes it in plain torch.
 
     Args:
@@ -91,14 +82,18 @@ class Operator(Forward):
     """
 
     def __init__(
-        self, plain: Callable[..., Any], fake: Callable[..., Any], differentiable: Callable[..., Tensor] | None = None
+        self,
+        launch: Callable[P, R],
+        plain: Callable[P, R],
+        fake: Callable[..., Any],
+        differentiable: Callable[..., Tensor] | None = None,
     ) -> None:
-        super().__init__(plain, fake)
-        self.differentiable = differentiable or plain
+        super().__init__(launch, plain, fake)
+        self.differentiable: Callable[..., Any] = differentiable or plain
         # An operator too, because the compiler traces the backward of any forward in grad mode, used or not.
         self.backward = _define(
-            f"{self.name}_backward",
-            f"(Tensor grad, int[] wanted, {self.signature.arguments}) -> Tensor[]",
+            f"{plain.__name__}_backward",
+            f"(Tensor grad, int[] wanted, {self.schema.arguments}) -> Tensor[]",
             self._gradients,
             lambda grad, wanted, *flat: [flat[index].new_empty(flat[index].shape) for index in wanted],
             torch.Tag.cudagraph_unsafe,
@@ -119,16 +114,10 @@ class Operator(Forward):
 
     def _gradients(self, grad: Tensor, wanted: list[int], *flat: Any) -> list[Tensor]:
         """Recompute in plain torch and differentiate that."""
-        # The dispatcher switches autograd off inside an operator, and enable_grad alone does not undo that.
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-            torch.enable_grad(),
-            torch.autocast(grad.device.type, enabled=False),
-        ):
+        with autograd_inside_an_operator(), torch.autocast(grad.device.type, enabled=False):
             values = [value.detach() if isinstance(value, Tensor) else value for value in flat]
             leaves = [values[index].requires_grad_() for index in wanted]
-            result = self.differentiable(*self.signature.rebuild(values))
+            result = self.differentiable(*self.schema.rebuild(values))
             if not result.requires_grad:  # no row reached an expert
                 return [leaf.new_zeros(leaf.shape) for leaf in leaves]
             grads = torch.autograd.grad(result, leaves, grad, materialize_grads=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layer import reference
+from moe_layer import kernels, reference
 from moe_layer.config import RouterConfig
 from moe_layer.errors import InputError
 from moe_layer.ops import checks
@@ -40,10 +40,12 @@ def _empty_product(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | No
     return x.new_empty((x if gather is None else gather).shape[0], weight.shape[1])
 
 
-_ROUTE: Operator = Operator(reference.route, lambda logits, config, _: empty_routing(logits, config), _route_weights)
-_DISPATCH = Forward(reference.dispatch, _empty_dispatch)
-_GROUPED_GEMM = Operator(reference.grouped_gemm, _empty_product)
-_COMBINE = Operator(reference.combine, lambda x, rows, *_: x.new_empty(rows.shape[0], x.shape[1]))
+_ROUTE: Operator[[Tensor, RouterConfig, Tensor | None], tuple[Tensor, Tensor]] = Operator(
+    kernels.route, reference.route, lambda logits, config, _: empty_routing(logits, config), _route_weights
+)
+_DISPATCH = Forward(kernels.dispatch, reference.dispatch, _empty_dispatch)
+_GROUPED_GEMM = Operator(kernels.grouped_gemm, reference.grouped_gemm, _empty_product)
+_COMBINE = Operator(kernels.combine, reference.combine, lambda x, rows, *_: x.new_empty(rows.shape[0], x.shape[1]))
 
 
 def route(logits: Tensor, router_config: RouterConfig, selection_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -56,8 +58,7 @@ def route(logits: Tensor, router_config: RouterConfig, selection_bias: Tensor | 
     if selection_bias is not None and isinstance(router_config, RouterConfig) and not router_config.selection_bias:
         router_config = replace(router_config, selection_bias=True)
     selection_bias = checks.routing(router_config, tokens, experts, selection_bias, logits.device)
-    ids, weights = _ROUTE(logits.float() if logits.dtype is torch.float64 else logits, router_config, selection_bias)
-    return ids, weights
+    return _ROUTE(logits.float() if logits.dtype is torch.float64 else logits, router_config, selection_bias)
 
 
 def dispatch(ids: Tensor, num_experts: int) -> Dispatch:
@@ -96,8 +97,7 @@ def grouped_gemm(
         (rows,) = checks.sizes("gather", gather, ("rows",), INDICES, device)
         gather = checks.as_int32(gather).contiguous()
     checks.slots(rows, 1)
-    y: Tensor = _GROUPED_GEMM(x, weight, checks.as_int32(offsets).contiguous(), bias, gather)
-    return y
+    return _GROUPED_GEMM(x, weight, checks.as_int32(offsets).contiguous(), bias, gather)
 
 
 def combine(
@@ -125,5 +125,4 @@ def combine(
         experts, _ = checks.sizes("bias", bias, "EH", FLOATS)
         checks.tensor("bias", bias, (experts, hidden), (x.dtype,), x.device)
         checks.tensor("ids", ids, shape, INDICES, x.device)
-    y: Tensor = _COMBINE(x, checks.as_int32(rows), weights, bias, ids)
-    return y
+    return _COMBINE(x, checks.as_int32(rows), weights, bias, ids)

@@ -6,18 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layer.torch_internals import cpu_multiplies
+
 _WIDEN_FROM_ROWS = 3  # with fewer, converting the weights costs more than it saves
 
 
 @functools.cache
 def _cpu_emulates(dtype: torch.dtype) -> bool:
     """Whether torch lacks a tuned product in this dtype on this CPU, and so is many times slower than in fp32."""
-    if dtype.itemsize != 2:
-        return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    mkldnn = torch.ops.mkldnn
-    return not (mkldnn._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported())
+    return dtype.itemsize == 2 and not cpu_multiplies(dtype)
 
 
 def widens(rows: int, weight: Tensor) -> bool:

@@ -1,55 +1,95 @@
 """The stages chained into a router, the experts and the whole layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from moe_layer import settings
 from moe_layer.config import Activation, RouterConfig
+from moe_layer.formats import Projection
 from moe_layer.reference.activations import activate
 from moe_layer.reference.linear import linear
-from moe_layer.reference.packed import packed_expert
 from moe_layer.reference.routing import route, router_logits
 from moe_layer.reference.rows import add_weighted, dispatch, grouped_gemm, map_runs, products, take_rows, weighted_sum
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
 
 
-def _each_token(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """Each token as a batch of its own, in fresh memory.
+def _pieces(tensors: tuple[Tensor, ...], width: int, batch_invariant: bool) -> Iterator[list[Tensor]]:
+    """Cuts tensors with a row for each token, so that temporaries of `width` values a token stay under the cap.
 
-    This is how the plain path is batch invariant. Fixed-size blocks would not do: torch's products, and even its
-    sigmoid, round by a row's position and alignment.
+    The plain path is batch invariant by taking each token alone, in fresh memory. Fixed-size blocks would not do:
+    torch's products, and even its sigmoid, round by a row's position and alignment.
     """
-    for token in range(len(tensors[0])):
-        yield [tensor[token : token + 1].clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    step = 1 if batch_invariant else max(1, settings.scratch_bytes() // (width * max(4, tensors[0].itemsize)))
+    for start in range(0, max(1, len(tensors[0])), step):
+        piece = [tensor[start : start + step] for tensor in tensors]
+        yield [tensor.clone(memory_format=torch.contiguous_format) for tensor in piece] if batch_invariant else piece
 
 
-def router(
-    x: Tensor, weights: RouterWeights, config: RouterConfig, batch_invariant: bool = False
-) -> tuple[Tensor, Tensor]:
-    if batch_invariant and len(x):
-        ids, slot_weights = zip(*(router(token, weights, config) for (token,) in _each_token(x)), strict=True)
-        return torch.cat(ids), torch.cat(slot_weights)
+def in_pieces(function: Callable[..., Tensor], width: int, *tensors: Tensor, batch_invariant: bool = False) -> Tensor:
+    """`function(*tensors)`, which has the shape and dtype of the first of them, computed in `_pieces`."""
+    y, done = None, 0
+    for piece in _pieces(tensors, width, batch_invariant):
+        if len(piece[0]) == len(tensors[0]):
+            return function(*piece)
+        y = tensors[0].new_empty(tensors[0].shape) if y is None else y
+        y[done : done + len(piece[0])] = function(*piece)
+        done += len(piece[0])
+    assert y is not None
+    return y
+
+
+def scratch_width(down: Tensor | Projection) -> int:
+    """The most values that one row holds at once, on its way through an expert."""
+    return 6 * down.shape[-2] + 8 * down.shape[-1]
+
+
+def _router_width(router: RouterWeights) -> int:
+    return 2 * router.weight.shape[1] + 8 * router.weight.shape[0]
+
+
+def _router(x: Tensor, weights: RouterWeights, config: RouterConfig) -> tuple[Tensor, Tensor]:
     return route(router_logits(x.contiguous(), weights, config), config, weights.selection_bias)
 
 
+def router(x: Tensor, weights: RouterWeights, config: RouterConfig, batch_invariant: bool) -> tuple[Tensor, Tensor]:
+    pieces = _pieces((x,), _router_width(weights), batch_invariant)
+    ids, slot_weights = zip(*(_router(tokens, weights, config) for (tokens,) in pieces), strict=True)
+    return torch.cat(ids), torch.cat(slot_weights)
+
+
+def _project_packed(x: Tensor, projection: Projection) -> Tensor:
+    assert projection.format is not None
+    wide = torch.promote_types(x.dtype, torch.float32)
+    y = projection.format.round_input(x.to(wide)).to(wide) @ projection.dequantize().to(wide).mT
+    return y if projection.bias is None else y + projection.bias
+
+
+def _packed_expert(x: Tensor, expert: int, experts: ExpertWeights, activation: Activation) -> Tensor:
+    """Like the kernels, this rounds only the activation and the output: with FP8, any more would flip roundings."""
+    activated = activate(_project_packed(x, experts.gate_up.select(expert)), activation).to(x.dtype)
+    return _project_packed(activated, experts.down.select(expert)).to(x.dtype)
+
+
 def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
-    if experts.format is not None:
-        one = partial(packed_expert, experts=experts, activation=activation)
+    gate_up, down = experts
+    if down.format is not None:  # each expert that has rows is expanded to fp32, used and dropped
+        one = partial(_packed_expert, experts=experts, activation=activation)
         return map_runs(x.contiguous(), offsets, x.shape[1], lambda runs, chosen: list(map(one, runs, chosen)))
-    gate_up = grouped_gemm(x, experts.gate_up, offsets, experts.gate_up_bias)
-    return grouped_gemm(activate(gate_up, activation, experts.interleaved), experts.down, offsets, experts.down_bias)
+    activated = activate(grouped_gemm(x, gate_up.weight, offsets, gate_up.bias), activation, gate_up.interleaved)
+    return grouped_gemm(activated, down.weight, offsets, down.bias)
 
 
 def _routed_output(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
-    count = experts.down.shape[0]
-    if x.shape[0] == 1 and experts.format is None and all(0 <= expert < count for expert in ids.tolist()[0]):
+    (gate_up, down), count = experts, len(experts.down.weight)
+    if x.shape[0] == 1 and down.format is None and all(0 <= expert < count for expert in ids.tolist()[0]):
         # A lone token needs no sorting, and in decoding that saving shows.
         (chosen,) = ids.tolist()
-        gate_up = torch.cat(products([x.contiguous()] * len(chosen), chosen, experts.gate_up, experts.gate_up_bias))
-        inputs = activate(gate_up, activation, experts.interleaved).split(1)
-        return add_weighted(products(inputs, chosen, experts.down, experts.down_bias), weights)
+        projected = torch.cat(products([x.contiguous()] * len(chosen), chosen, gate_up.weight, gate_up.bias))
+        inputs = activate(projected, activation, gate_up.interleaved).split(1)
+        return add_weighted(products(inputs, chosen, down.weight, down.bias), weights)
     offsets, slots, rows = dispatch(ids, count)
     return weighted_sum(ffn(take_rows(x, slots // ids.shape[1]), offsets, experts, activation), rows, weights)
 
@@ -66,10 +106,13 @@ def _shared_output(x: Tensor, shared: SharedWeights, activation: Activation) -> 
     return y * linear(x.to(wide), shared.gate.to(wide)).sigmoid()
 
 
-def shared(x: Tensor, shared: SharedWeights, activation: Activation, batch_invariant: bool = False) -> Tensor:
-    if batch_invariant and len(x):
-        return torch.cat([_shared_output(token, shared, activation) for (token,) in _each_token(x)]).to(x.dtype)
+def shared_output(x: Tensor, shared: SharedWeights, activation: Activation) -> Tensor:
     return _shared_output(x, shared, activation).to(x.dtype)
+
+
+def shared(x: Tensor, shared: SharedWeights, activation: Activation, batch_invariant: bool) -> Tensor:
+    piece = partial(shared_output, shared=shared, activation=activation)
+    return in_pieces(piece, scratch_width(shared.down), x, batch_invariant=batch_invariant)
 
 
 def routed_and_shared(
@@ -79,37 +122,32 @@ def routed_and_shared(
     experts: ExpertWeights,
     shared: SharedWeights | None,
     activation: Activation,
-    batch_invariant: bool = False,
 ) -> Tensor:
     """The layer after its router."""
-    if batch_invariant and len(x):
-        tokens = _each_token(x, ids, weights)
-        return torch.cat([routed_and_shared(t, i, w, experts, shared, activation) for t, i, w in tokens])
     y = _routed_output(x, ids, weights, experts, activation)
-    if shared is not None:
-        y = y + _shared_output(x, shared, activation)
-    return y.to(x.dtype)
+    return (y if shared is None else y + _shared_output(x, shared, activation)).to(x.dtype)
 
 
 def experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    experts: ExpertWeights,
-    activation: Activation,
-    batch_invariant: bool = False,
+    x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation, batch_invariant: bool
 ) -> Tensor:
-    return routed_and_shared(x, ids, weights, experts, None, activation, batch_invariant)
+    piece = partial(routed_and_shared, experts=experts, shared=None, activation=activation)
+    width = ids.shape[1] * scratch_width(experts.down)
+    return in_pieces(piece, width, x, ids, weights, batch_invariant=batch_invariant)
 
 
 def moe(
     x: Tensor,
-    router_weights: RouterWeights,
+    router: RouterWeights,
     config: RouterConfig,
     experts: ExpertWeights,
     shared: SharedWeights | None,
     activation: Activation,
-    batch_invariant: bool = False,
+    batch_invariant: bool,
 ) -> Tensor:
-    ids, weights = router(x, router_weights, config, batch_invariant)
-    return routed_and_shared(x, ids, weights, experts, shared, activation, batch_invariant)
+    def piece(x: Tensor) -> Tensor:
+        return routed_and_shared(x, *_router(x, router, config), experts, shared, activation)
+
+    width = _router_width(router) + config.top_k * scratch_width(experts.down)
+    width += 0 if shared is None else scratch_width(shared.down)
+    return in_pieces(piece, width, x, batch_invariant=batch_invariant)

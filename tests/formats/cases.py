@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_layer import formats, quantize
-from moe_layer.formats import Fp8Block, Int4
+from moe_layer.formats import Fp8Block, Int4, Projection
 from moe_layer.weights import ExpertWeights
 from tests import oracle
 from tests.builders import make_layer, randn
@@ -66,10 +66,8 @@ def decode(format, data, scales, zeros, halves):
 
 def dense_twin(experts):
     """The bundle of a module of packed experts, decoded to fp32."""
-    bundle, halves = experts._weights(), 2 if experts.activation.gated else 1
-    gate_up = decode(bundle.format, bundle.gate_up, bundle.gate_up_scales, bundle.gate_up_zeros, halves)
-    down = decode(bundle.format, bundle.down, bundle.down_scales, bundle.down_zeros, 1)
-    return ExpertWeights(gate_up, down, bundle.gate_up_bias, bundle.down_bias)
+    dense = (Projection(decode(p.format, *p[:3], p.halves), bias=p.bias, halves=p.halves) for p in experts._weights())
+    return ExpertWeights(*dense)
 
 
 def e4m3_rounded(x):
@@ -87,11 +85,11 @@ def expected(experts, x, ids, weights):
     if experts.format.name != "fp8_block":
         return oracle.experts(x, ids, weights, bundle, activation)
     y = torch.zeros(x.shape, device=x.device)
-    for expert in range(len(bundle.down)):
+    for expert in range(len(bundle.down.weight)):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        gate_up = oracle._affine(e4m3_rounded(x[tokens]), bundle.gate_up, bundle.gate_up_bias, expert)
+        gate_up = oracle._affine(e4m3_rounded(x[tokens]), bundle.gate_up.weight, bundle.gate_up.bias, expert)
         middle = e4m3_rounded(oracle.activate(gate_up, activation).to(x.dtype))
-        output = oracle._affine(middle, bundle.down, bundle.down_bias, expert)
+        output = oracle._affine(middle, bundle.down.weight, bundle.down.bias, expert)
         y.index_add_(0, tokens, weights[tokens, slots, None] * output)
     return y
 
@@ -103,9 +101,11 @@ def expected_at_once(x, ids, weights, bundle, activation, fp8=False):
         product = (e4m3_rounded(inputs.to(x.dtype)) if fp8 else inputs.float()) @ weight.float().mT
         return product if bias is None else product + bias[:, None]
 
-    gate_up = affine(x, bundle.gate_up, bundle.gate_up_bias)
-    middle = oracle.activate(gate_up.flatten(0, 1), activation, bundle.interleaved).unflatten(0, gate_up.shape[:2])
-    outputs, valid = affine(middle, bundle.down, bundle.down_bias), (ids >= 0) & (ids < len(bundle.down))
+    gate_up = affine(x, bundle.gate_up.weight, bundle.gate_up.bias)
+    middle = oracle.activate(gate_up.flatten(0, 1), activation, bundle.gate_up.interleaved).unflatten(
+        0, gate_up.shape[:2]
+    )
+    outputs, valid = affine(middle, bundle.down.weight, bundle.down.bias), (ids >= 0) & (ids < len(bundle.down.weight))
     chosen = outputs[ids.where(valid, 0), torch.arange(len(x), device=x.device)[:, None]]
     return (chosen * weights.where(valid, 0)[..., None]).sum(1)
 

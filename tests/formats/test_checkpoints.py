@@ -33,7 +33,9 @@ def test_decoding_matches_the_writers_own(writer, tmp_path):
     folder, decoded = checkpoints(tmp_path, writer)
     ours, theirs = load_layer(folder, 1, dtype=torch.float32), load_layer(decoded, 1, dtype=torch.float32)
     assert ours.experts.format == WRITERS[writer][1]
-    torch.testing.assert_close(dense_twin(ours.experts)[:4], theirs.experts._weights()[:4], rtol=0, atol=0)
+    torch.testing.assert_close(
+        *([p.tensors() for p in w] for w in (dense_twin(ours.experts), theirs.experts._weights())), rtol=0, atol=0
+    )
     assert_same_bits(ours.router, theirs.router)
     if ours.shared is not None:
         assert_same_bits(ours.shared, theirs.shared)
@@ -205,7 +207,9 @@ def test_files_hold_the_plain_layout(tmp_path):
     tensors = load_file(path)
     data, scales, zeros = (tensors["experts.down_proj" + suffix] for suffix in ("", "_scales", "_zeros"))
     values = torch.stack([data % 16, data // 16], -1).view(16, 128, 2, 32).float()
-    assert torch.equal(((values - zeros[..., None]) * scales[..., None]).flatten(2), dense_twin(layer.experts).down)
+    assert torch.equal(
+        ((values - zeros[..., None]) * scales[..., None]).flatten(2), dense_twin(layer.experts).down.weight
+    )
     del tensors["experts.down_proj_scales"]
     save_file(tensors, tmp_path / "b.safetensors", metadata)
     with pytest.raises(CheckpointError, match=r"experts\.down_proj_scales is missing"):

@@ -70,8 +70,8 @@ def test_weights_past_32_bit_offsets(format):
         return stack
 
     bundle = one._weights()
-    bundle = bundle._replace(**{name: as_last(t) for name, t in bundle._asdict().items() if torch.is_tensor(t)})
-    assert bundle.gate_up.nbytes > 2**31
+    bundle = bundle._make(p.having({name: as_last(t) for name, t in p.tensors().items()}) for p in bundle)
+    assert bundle.gate_up.weight.nbytes > 2**31
     for tokens in (8, 300, 20_000):
         x, weights = randn(tokens, 1024, device="cuda", seed=tokens), torch.ones(tokens, 1, device="cuda")
         ids = torch.zeros(tokens, 1, dtype=torch.int32, device="cuda")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import MoEError, formats
-from moe_layer.formats import Fp8Block, Int4, Mxfp4, Packed
+from moe_layer.formats import Fp8Block, Int4, Mxfp4, Projection
 from tests.builders import randn
 from tests.formats.cases import DEFAULTS, E2M1, VARIANTS, decode, e4m3_rounded, each_format
 
@@ -26,25 +26,25 @@ def quantized(format, weight):
 
 @each_format
 def test_any_bits_in_memory_decode_as_specified(device, format):
-    packed = format.empty(SHAPE, 2, torch.bfloat16, device)
+    packed = format.empty(Projection(torch.empty(SHAPE, device="meta"), halves=2), torch.bfloat16, device)
     generator = torch.Generator(device).manual_seed(0)
-    packed.data.view(torch.uint8).random_(256, generator=generator)
+    packed.weight.view(torch.uint8).random_(256, generator=generator)
     packed.scales.random_(100, 140, generator=generator)
-    if format.zero_points:
+    if "zeros" in format.planes:
         packed.zeros.random_(16, generator=generator)
     plain = format.to_plain(packed)
     torch.testing.assert_close(
-        format.dequantize(plain, 2), decode(format, *packed, 2), rtol=1e-6, atol=0, equal_nan=True
+        format.dequantize(plain), decode(format, *packed[:3], 2), rtol=1e-6, atol=0, equal_nan=True
     )
     again = format.to_memory(plain)
-    assert torch.equal(again.data.view(torch.uint8), packed.data.view(torch.uint8))
+    assert torch.equal(again.weight.view(torch.uint8), packed.weight.view(torch.uint8))
     assert torch.equal(again.scales, packed.scales)
 
 
 def test_plain_data_has_the_low_nibble_first():
     data = torch.tensor([[0x21, 0xF9] + [0] * 14], dtype=torch.uint8)
-    assert Int4(group_size=32).dequantize(Packed(data, torch.tensor([[2.0]])), 1)[0, :4].tolist() == [-14, -12, 2, 14]
-    assert Mxfp4().dequantize(Packed(data, data.new_tensor([[128]])), 1)[0, :4].tolist() == [1, 2, -1, -12]
+    assert Int4(group_size=32).dequantize(Projection(data, torch.tensor([[2.0]])))[0, :4].tolist() == [-14, -12, 2, 14]
+    assert Mxfp4().dequantize(Projection(data, data.new_tensor([[128]])))[0, :4].tolist() == [1, 2, -1, -12]
 
 
 def nearest_e2m1(values):
@@ -80,7 +80,7 @@ def round_to_nearest(format, weight):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_weight_error_is_no_worse_than_round_to_nearest(device, format, kind):
     weight = WEIGHTS[kind](randn(*SHAPE, device=device, dtype=torch.float32)).bfloat16()
-    error = (format.dequantize(quantized(format, weight), 2) - weight).double().norm()
+    error = (format.dequantize(quantized(format, weight)) - weight).double().norm()
     for theirs in round_to_nearest(format, weight.float()):
         assert error <= (theirs - weight).double().norm() * (1 + 1e-6)
 
@@ -89,17 +89,17 @@ def test_weight_error_is_no_worse_than_round_to_nearest(device, format, kind):
 def test_zeros_stay_zero_and_what_is_not_finite_is_refused(device, format):
     weight = torch.zeros(SHAPE, device=device)
     plain = quantized(format, weight)
-    format.check_finite(plain.scales, "w")
-    assert not format.dequantize(plain, 2).any()
+    format.check_finite(plain, "w")
+    assert not format.dequantize(plain).any()
     for value in (torch.nan, torch.inf, -torch.inf):
         weight[1, 200, 77] = value
         with pytest.raises(MoEError, match="w holds NaN"):
-            format.check_finite(quantized(format, weight).scales, "w")
+            format.check_finite(quantized(format, weight), "w")
 
 
 def test_e2m1_ties_go_to_the_even_value():
     weight = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, -5, 6] + [0.5] * 24]).expand(2, -1)
-    assert Mxfp4().dequantize(quantized(Mxfp4(), weight), 2)[0, :8].tolist() == [0, 1, 1, 2, 2, 4, -4, 6]
+    assert Mxfp4().dequantize(quantized(Mxfp4(), weight))[0, :8].tolist() == [0, 1, 1, 2, 2, 4, -4, 6]
 
 
 def test_fp8_activations_have_a_scale_for_each_128_channels():

@@ -10,7 +10,7 @@ from moe_layer import MoEError, MoELayer, quantize
 from moe_layer.formats import Int4
 from moe_layer.ops import fused
 from tests import oracle
-from tests.builders import FULL, make_config, make_layer, make_routing, randn
+from tests.builders import FULL, changed, interleaved, make_config, make_layer, make_routing, randn
 from tests.formats.cases import assert_same_bits, dense_twin, each_default, each_format
 
 SIZES = {"hidden_size": 256, "intermediate_size": 128}
@@ -34,8 +34,8 @@ def test_quantize_gives_a_small_close_and_separate_layer(device, format):
     assert_same_bits(small.shared, layer.shared)
     bits, error = BUDGETS[format.name]
     assert 8 * sum(t.nbytes for t in small.experts.buffers()) <= bits * 3 * layer.experts.down_proj.numel()
-    for ours, weight in zip(dense_twin(small.experts), layer.experts._weights()[:2], strict=False):
-        assert (ours - weight).norm() <= error * weight.float().norm()
+    for ours, dense in zip(dense_twin(small.experts), layer.experts._weights(), strict=True):
+        assert (ours.weight - dense.weight).norm() <= error * dense.weight.float().norm()
 
 
 def test_packed_experts_are_kept_or_converted():
@@ -122,15 +122,15 @@ def test_the_gradient_of_the_input(format):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda w: w._replace(down_scales=None), "down_proj_scales must be a tensor"),
-        (lambda w: w._replace(down_scales=w.down_scales.half()), "down_proj_scales is torch.float16"),
-        (lambda w: w._replace(gate_up_scales=w.gate_up_scales.mT), "gate_up_proj_scales has shape"),
-        (lambda w: w._replace(gate_up=w.gate_up[:, 1:]), "gate_up_proj has shape"),
-        (lambda w: w._replace(down=w.down.bfloat16()), "down_proj is torch.bfloat16"),
-        (lambda w: w._replace(down=w.down[:, 1:]), "hidden size of 256"),
-        (lambda w: w._replace(down_zeros=None), "down_proj_zeros must be a tensor"),
-        (lambda w: w._replace(format=Int4()), "zero points were given"),
-        (lambda w: w._replace(interleaved=True), "interleaved"),
+        (lambda w: changed(w, down={"scales": None}), "down_proj_scales must be a tensor"),
+        (lambda w: changed(w, down={"scales": w.down.scales.half()}), "differ in their format or their scales' dtype"),
+        (lambda w: changed(w, gate_up={"scales": w.gate_up.scales.mT}), "gate_up_proj_scales has shape"),
+        (lambda w: changed(w, gate_up={"weight": w.gate_up.weight[:, 1:]}), "gate_up_proj has shape"),
+        (lambda w: changed(w, down={"weight": w.down.weight.bfloat16()}), "down_proj is torch.bfloat16"),
+        (lambda w: changed(w, down={"weight": w.down.weight[:, 1:]}), "hidden size of 256"),
+        (lambda w: changed(w, down={"zeros": None}), "down_proj_zeros must be a tensor"),
+        (lambda w: changed(w, down={"format": Int4()}), "differ in their format"),
+        (interleaved, "interleaved"),
     ],
 )
 def test_a_bundle_that_does_not_fit_its_format_is_refused(change, message):

@@ -22,11 +22,11 @@ def exchange_two_experts(monkeypatch, entries=("moe", "experts")):
     def faulty(real):
         def call(*args, **options):
             experts = args[3]
-            if experts.down.dtype == torch.float32:  # swap's own probe would see the fault, and not fuse
+            if experts.down.weight.dtype == torch.float32:  # swap's own probe would see the fault, and not fuse
                 return real(*args, **options)
-            order = torch.arange(len(experts.down), device=experts.down.device)
+            order = torch.arange(len(experts.down.weight), device=experts.down.weight.device)
             order[:2] = 1 - order[:2]
-            wrong = experts._replace(gate_up=experts.gate_up[order], down=experts.down[order])
+            wrong = experts._make(projection._replace(weight=projection.weight[order]) for projection in experts)
             return real(*args[:3], wrong, *args[4:], **options)
 
         return call

@@ -7,10 +7,10 @@ import torch
 
 from moe_layer import jit
 from moe_layer.formats import FORMATS, Int4
-from moe_layer.kernels import CARDS, H100, planner, scores
+from moe_layer.kernels import CARDS, H100, dense_routing, planner
+from moe_layer.kernels.gemms import Op
 from moe_layer.kernels.layer_plan import kernels_for, plan_layer, shape_of
 from moe_layer.kernels.packing import DENSE
-from moe_layer.kernels.projections import Op
 from moe_layer.kernels.variants import tile_kernel
 from tests.builders import FULL, GROUPED_ROUTER, make_config
 
@@ -47,9 +47,9 @@ def test_fp16_on_transposed_and_interleaved_weights():
 
 
 def test_dense_scores_and_the_loss():
-    kernels = [scores.dense_kernel(GROUPED_ROUTER, 256, keep_all, H100) for keep_all in (False, True)]
-    kernels.append(scores.dense_backward_kernel(GROUPED_ROUTER, 256, H100))
-    assert_clean([*kernels, scores.loss_kernel(H100), scores.loss_backward_kernel(H100)])
+    kernels = [dense_routing.dense_kernel(GROUPED_ROUTER, 256, keep_all, H100) for keep_all in (False, True)]
+    kernels.append(dense_routing.dense_backward_kernel(GROUPED_ROUTER, 256, H100))
+    assert_clean([*kernels, dense_routing.loss_kernel(H100), dense_routing.loss_backward_kernel(H100)])
 
 
 @pytest.mark.parametrize("arch", [arch for arch in CARDS if arch != H100.arch])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moe_layer.jit import KernelSpec
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import device_at
@@ -55,13 +56,13 @@ def test_a_long_input_stays_under_the_scratch_cap_and_keeps_its_bits(monkeypatch
 def test_a_call_ends_while_another_stream_holds_half_the_sms(tokens):
     layer, device = make_layer("cuda", hidden_size=2048, intermediate_size=512, **FULL), device_at(0)
     x = randn(tokens, 2048, device="cuda")
-    hold = Kernel(KernelSpec("hold", HOLD, device.arch), "P", 1, device.shared_bytes, True)
+    hold = Kernel(KernelSpec("hold", HOLD, device.arch), Struct(("P", "flags")), 1, device.shared_bytes, True)
     flags, first, second = torch.ones(2, dtype=torch.int32, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
     for released in (1, 0):  # the first round loads the kernels and fills the allocator, either of which can block
         flags.fill_(0)[:1].fill_(released)
         torch.cuda.synchronize()
-        Queue(0, first.cuda_stream).launch(hold, device.sms // 2 - 1, flags.data_ptr())
+        Queue(0, first.cuda_stream).launch(hold, device.sms // 2 - 1, flags=flags.data_ptr())
         with torch.cuda.stream(second):
             y = None
             y = layer(x)

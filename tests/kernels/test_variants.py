@@ -7,11 +7,10 @@ from moe_layer import quantize
 from moe_layer.formats import FORMATS
 from moe_layer.kernels import layer as launcher
 from moe_layer.kernels import planner, tiled
-from moe_layer.kernels.arguments import current_queue, matrix
 from moe_layer.kernels.device import device_at
+from moe_layer.kernels.gemms import locate, locate_experts
+from moe_layer.kernels.memory import current_queue, matrix
 from moe_layer.kernels.packing import DENSE, launch_quantize, packing_of
-from moe_layer.kernels.projections import bind_experts, bind_packed
-from moe_layer.ops import shortcut
 from tests import oracle
 from tests.builders import make_layer, make_routing, poison, randn
 from tests.formats import cases
@@ -27,7 +26,7 @@ COUNTS = [0, 1, 8, 9, 17, 40, 49, 65, 81, 100, 0, 113, 129, 145, 160, 161, 177, 
 def forget_plans():
     for cached in (planner.plan_tile, launcher._plan, launcher._prepare):
         cached.cache_clear()
-    shortcut.known.clear()
+    launcher._remembered.clear()
 
 
 @pytest.fixture
@@ -118,11 +117,14 @@ def test_each_fp8_gemm_on_identical_quantised_inputs():
     bundle, twin = experts._weights(), cases.dense_twin(experts)
     offsets = torch.tensor([0, *COUNTS], device="cuda").cumsum(0).int()
     rows = sum(COUNTS)
-    gate_up, down = bind_experts(bundle, experts.activation, torch.bfloat16)
-    plain = bind_packed(bundle.packed()[0], bundle.format, torch.bfloat16)
-    assert plain.projection.columns == 2 * gate_up.projection.columns
-    for bound, weight in ((plain, twin.gate_up), (down, twin.down)):
-        _, _, columns, depth, packing = bound.projection
+    gate_up, _ = locate_experts(bundle, experts.activation, torch.bfloat16, [])
+    plain = locate(bundle.gate_up._replace(bias=None), torch.bfloat16, [])
+    assert plain.gemm.columns == 2 * gate_up.gemm.columns
+    for bound, weight in (
+        (plain, twin.gate_up.weight),
+        (locate(bundle.down._replace(bias=None), torch.bfloat16, []), twin.down.weight),
+    ):
+        _, _, columns, depth, packing = bound.gemm
         x = randn(rows, depth, device="cuda") * randn(rows, depth // 128, device="cuda").exp().repeat_interleave(128, 1)
         quantized = torch.empty(rows, packing.token_bytes(depth), dtype=torch.uint8, device="cuda")
         source = launch_quantize(current_queue(0), matrix(x), depth, x.dtype, packing, quantized.data_ptr())
@@ -131,7 +133,9 @@ def test_each_fp8_gemm_on_identical_quantised_inputs():
         oracle.assert_tokens_close(inputs, cases.e4m3_rounded(x), 0.01)
 
         out, counter = x.new_full((rows, columns), torch.nan), torch.zeros(1, dtype=torch.int32, device="cuda")
-        plan = planner.plan_tile(bound.projection, rows, False, x.dtype, device_at(0))
-        arguments = (plan, bound, 0, source, out.data_ptr(), rows, counter.data_ptr())
-        tiled.launch_tile(current_queue(0), *arguments, offsets=offsets.data_ptr())
+        plan = planner.plan_tile(bound.gemm, rows, False, x.dtype, device_at(0))
+        arguments = (plan, bound, source, out.data_ptr())
+        tiled.launch_tile(
+            current_queue(0), *arguments, rows=rows, claimed=counter.data_ptr(), offsets=offsets.data_ptr()
+        )
         oracle.assert_tokens_close(out, oracle.grouped_gemm(inputs, weight, offsets), 0.01)

@@ -5,7 +5,7 @@ import torch
 
 from moe_layer import Activation, MoEError, RouterConfig, ops
 from moe_layer.ops import fused
-from tests.builders import FULL, GROUPED_ROUTER, PLAIN_ROUTER, make_layer
+from tests.builders import FULL, GROUPED_ROUTER, PLAIN_ROUTER, changed, interleaved, make_layer
 
 LAYER = make_layer("cpu", torch.float32, **FULL)
 ROUTER, EXPERTS, SHARED = (part._weights() for part in LAYER.children())
@@ -36,13 +36,15 @@ CASES = {
     "router.bias has shape [3]": lambda: moe(ROUTER._replace(bias=torch.ones(3))),
     "has selection_bias=False": lambda: moe(config=PLAIN_ROUTER),
     "no router.bias was given": lambda: moe(config=RouterConfig(top_k=2, selection_bias=True, bias=True)),
-    "experts.gate_up_proj has shape [16, 64, 128]": lambda: moe(experts=EXPERTS._replace(gate_up=EXPERTS.down.mT)),
+    "experts.gate_up_proj has shape [16, 64, 128]": lambda: moe(
+        experts=changed(EXPERTS, gate_up={"weight": EXPERTS.down.weight.mT})
+    ),
     "experts.down_proj_bias is torch.float16": lambda: moe(
-        experts=EXPERTS._replace(down_bias=EXPERTS.down_bias.half())
+        experts=changed(EXPERTS, down={"bias": EXPERTS.down.bias.half()})
     ),
     "shared.gate has shape [128]": lambda: moe(shared=SHARED._replace(gate=SHARED.gate[0])),
     "shared.up_proj has shape": lambda: moe(shared=SHARED._replace(up=SHARED.gate_up)),
-    "need a gated activation": lambda: fused.experts(X, IDS, WEIGHTS, EXPERTS._replace(interleaved=True), RELU2),
+    "need a gated activation": lambda: fused.experts(X, IDS, WEIGHTS, interleaved(EXPERTS), RELU2),
     "offsets has shape [3], but must be [17]": lambda: fused.ffn(X, OFFSETS, EXPERTS, SWIGLU),
     "logits has shape [16], but must be [T, E]": lambda: ops.route(LOGITS[0], PLAIN_ROUTER),
     "must be a RouterConfig, not int": lambda: ops.route(LOGITS, 2),

@@ -9,18 +9,20 @@ import torch
 from moe_layer import Activation
 from moe_layer.config import ACTIVATIONS
 from moe_layer.ops import fused
-from moe_layer.weights import ExpertWeights
 from tests import oracle
 from tests.builders import (
     EXPERTS,
     HIDDEN,
     TOKEN_COUNTS,
+    dense_experts,
+    interleaved,
     make_experts,
     make_routing,
     make_shared,
     misaligned,
     poison,
     randn,
+    stored_in_out,
     strided,
     transposed,
 )
@@ -34,7 +36,7 @@ FEW_AND_MANY = (3, 40, 700)
 
 def check(experts, activation=SWIGLU, token_counts=FEW_AND_MANY, top_k=4, **options):
     count, hidden, _ = experts.down.shape
-    device, dtype = experts.down.device, experts.down.dtype
+    device, dtype = experts.down.weight.device, experts.down.weight.dtype
     for tokens in token_counts:
         x = randn(tokens, hidden, device=device, dtype=dtype, seed=tokens)
         ids, weights = make_routing(tokens, device, top_k, count, seed=tokens)
@@ -58,10 +60,9 @@ def test_every_activation(device, name):
 
 @pytest.mark.parametrize("layout", ["transposed", "interleaved", "both"])
 def test_other_weight_layouts(device, layout):
-    experts = make_experts(device, expert_bias=True)._replace(interleaved=layout != "transposed")
-    if layout != "interleaved":
-        experts = experts._replace(gate_up=transposed(experts.gate_up), down=transposed(experts.down))
-    check(experts)
+    experts = make_experts(device, expert_bias=True)
+    experts = experts if layout == "transposed" else interleaved(experts)
+    check(experts if layout == "interleaved" else stored_in_out(experts))
 
 
 @pytest.mark.parametrize("top_k", [1, 4])
@@ -80,7 +81,7 @@ def test_odd_widths(device, hidden, intermediate):
 @pytest.mark.parametrize(("count", "top_k"), [(1, 1), (3, 3), (60, 60), (384, 10), (513, 33), (2304, 6)])
 def test_odd_counts(device, count, top_k):
     shapes = ((count, 128, 64), (count, 64, 64))
-    experts = ExpertWeights(*(randn(*shape, device=device, seed=shape[1], std=0.125) for shape in shapes))
+    experts = dense_experts(*(randn(*shape, device=device, seed=shape[1], std=0.125) for shape in shapes))
     check(experts, token_counts=(2, 150), top_k=top_k)
 
 
@@ -141,7 +142,7 @@ def test_nan_in_an_unchosen_expert_stays_there(device, tokens):
     experts, x = make_experts(device, expert_bias=True), randn(tokens, HIDDEN, device=device)
     ids, weights = make_routing(tokens, device, experts=EXPERTS // 2)
     expected = fused.experts(x, 2 * ids, weights, experts, SWIGLU)
-    for tensor in experts[:4]:
+    for tensor in (*experts.gate_up.tensors().values(), *experts.down.tensors().values()):
         tensor[1::2] = math.nan
     assert torch.equal(fused.experts(x, 2 * ids, weights, experts, SWIGLU), expected)
 
@@ -179,8 +180,8 @@ def test_activations_past_32_bit_offsets():
 @pytest.mark.large
 def test_weights_past_32_bit_offsets():
     shapes = ((288, 8192, 1024), (288, 1024, 4096))
-    experts = ExpertWeights(*(torch.zeros(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes))
-    for weight in experts[:2]:
+    experts = dense_experts(*(torch.zeros(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes))
+    for weight in (experts.gate_up.weight, experts.down.weight):
         weight[287] = randn(*weight.shape[1:], device="cuda", std=0.02)
     for tokens in (2, 300, 20_000):
         x = randn(tokens, 1024, device="cuda", seed=tokens)

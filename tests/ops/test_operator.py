@@ -13,6 +13,7 @@ from tests.builders import (
     FULL,
     HIDDEN,
     PLAIN_ROUTER,
+    dense_experts,
     make_experts,
     make_layer,
     make_routing,
@@ -38,7 +39,7 @@ def staged(x, logits, weight, bias):
 def staged_inputs(tokens, device):
     experts = make_experts(device, expert_bias=True)
     logits = randn(tokens, EXPERTS, device=device, dtype=torch.float32, seed=1)
-    return randn(tokens, HIDDEN, device=device), logits, experts.gate_up.data, experts.gate_up_bias.data
+    return randn(tokens, HIDDEN, device=device), logits, experts.gate_up.weight.data, experts.gate_up.bias.data
 
 
 def assert_same_gradients(actual, expected, leaves, tolerance):
@@ -88,11 +89,11 @@ def test_a_config_may_be_made_inside_the_compiled_function():
 
 def test_inductor_does_not_copy_transposed_weights(device):
     experts = make_experts(device)
-    gate_up, down = experts.gate_up.mT.contiguous(), experts.down.mT.contiguous()
+    gate_up, down = (projection.weight.mT.contiguous() for projection in experts)
     x, routing = randn(5, HIDDEN, device=device), make_routing(5, device)
 
     def run(x, gate_up, down):
-        return fused.experts(x, *routing, experts._replace(gate_up=gate_up.mT, down=down.mT), SWIGLU)
+        return fused.experts(x, *routing, dense_experts(gate_up.mT, down.mT), SWIGLU)
 
     y, (code,) = run_and_get_code(torch.compile(run, fullgraph=True), x, gate_up, down)
     assert torch.equal(y, run(x, gate_up, down))
@@ -132,10 +133,10 @@ def test_fake_results_and_schemas_match_the_real_ones(device):
         "grouped_gemm": (x, weight, offsets, bias, slots // 4),
         "combine": (x, transposed(rows), weights, None, None),
         "router": (x, *router, rule, False),
-        "ffn": (x, offsets, *experts, SWIGLU._key),
-        "experts": (x, ids, weights, *experts, SWIGLU._key, False),
+        "ffn": (x, offsets, *experts.gate_up, *experts.down, SWIGLU._key),
+        "experts": (x, ids, weights, *experts.gate_up, *experts.down, SWIGLU._key, False),
         "shared": (x, *shared, SWIGLU._key, False),
-        "moe": (x, *router, rule, *experts, *shared, SWIGLU._key, False),
+        "moe": (x, *router, rule, *experts.gate_up, *experts.down, *shared, SWIGLU._key, False),
     }.items():
         operator = getattr(torch.ops.moe_layer, name).default
         results = torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -6,11 +6,10 @@ import re
 import pytest
 import torch
 
-from moe_layer import MoEError, quantize
+from moe_layer import MoEError, kernels, quantize
 from moe_layer.formats import Fp8Block
 from moe_layer.kernels import H100
-from moe_layer.kernels import device as gpus
-from moe_layer.ops.path import path_of
+from moe_layer.ops.choice import path_of
 from tests.builders import make_layer, randn
 
 # hidden, intermediate and shared widths; format; what the report says
@@ -26,9 +25,9 @@ pytestmark = pytest.mark.parametrize(("widths", "format", "words"), CASES, ids=r
 
 
 def test_the_report_for_an_h100(widths, format, words, monkeypatch):
-    monkeypatch.setattr(gpus, "device_at", lambda index: H100)
+    monkeypatch.setattr(kernels, "device_at", lambda index: H100)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
-    assert re.match(words, path_of(torch.device("cuda", 0), torch.bfloat16, *widths, format))
+    assert re.match(words, path_of(torch.device("cuda", 0), torch.bfloat16, widths, format))
 
 
 @pytest.mark.gpu

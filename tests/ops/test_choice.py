@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import MoEError
-from moe_layer.ops import backend
+from moe_layer.ops import choice
 from tests import oracle
 from tests.builders import make_layer, randn
 from tests.oracle import assert_tokens_close
@@ -21,7 +21,7 @@ UNCOVERED = {
 @pytest.fixture
 def lenient(monkeypatch, _strict_on_gpu):
     monkeypatch.delenv("MOE_LAYER_STRICT", raising=False)
-    monkeypatch.setattr(backend, "_warned", set())
+    monkeypatch.setattr(choice, "_warned", set())
 
 
 def layer_and_input(device, case):
@@ -32,17 +32,17 @@ def layer_and_input(device, case):
 def test_each_reason_is_given_once(lenient):
     with pytest.warns(RuntimeWarning) as caught:
         for reason in ("too wide", "too old", "too wide"):
-            backend.allow_plain_path(reason)
+            choice.allow_plain_path(reason)
     assert [str(warning.message).split(": ")[-1] for warning in caught] == ["too wide", "too old"]
 
 
 def test_strict_raises_even_after_a_warning(lenient, monkeypatch):
     monkeypatch.setenv("MOE_LAYER_STRICT", "0")
     with pytest.warns(RuntimeWarning):
-        backend.allow_plain_path("too wide")
+        choice.allow_plain_path("too wide")
     monkeypatch.setenv("MOE_LAYER_STRICT", "1")
     with pytest.raises(MoEError, match="too wide"):
-        backend.allow_plain_path("too wide")
+        choice.allow_plain_path("too wide")
 
 
 @pytest.mark.parametrize("case", UNCOVERED)

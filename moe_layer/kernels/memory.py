@@ -1,9 +1,9 @@
 """Tensors and scratch memory, in the form that kernels take them."""
 
-import torch
 from torch import Tensor
 
 from moe_layer.jit.queues import Queue
+from moe_layer.torch_internals import current_stream
 
 _ALIGNMENT = 256
 
@@ -13,10 +13,6 @@ Matrix = tuple[int, int, int]
 
 def matrix(x: Tensor) -> Matrix:
     return x.data_ptr(), x.shape[0], 2 * x.stride(0)
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def current_queue(device: int) -> Queue:

@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 
 from moe_layer.config import RouterConfig
+from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.arguments import address, ceil_div, current_queue, dense
 from moe_layer.kernels.device import Device, device_at
-from moe_layer.kernels.routing import ROUTE_THREADS, adjacent_columns, route_blocks, rule_args, rule_constants
+from moe_layer.kernels.memory import address, ceil_div, current_queue, dense
+from moe_layer.kernels.routing import ROUTE_THREADS, adjacent_columns, route_blocks, rule_constants, rule_on
 from moe_layer.kernels.source import DTYPE_CODES, RULE_ARGS, define
 
 _LOSS_THREADS = 512
+_LOSS_SIZES = ("q", "size"), ("d", "factor"), ("i", "experts")
 
 
 @cache
 def dense_kernel(config: RouterConfig, experts: int, keep_all: bool, device: Device) -> Kernel:
+    arguments = Struct((RULE_ARGS, "rule"), ("P", "weights chosen"), ("i", "weights_dtype"))
     constants = {**rule_constants(config, experts), "kKeepAll": keep_all}
-    return define("RouteDense", "routing/dense.cuh", device.arch, RULE_ARGS + "PPi", constants, threads=ROUTE_THREADS)
+    return define("RouteDense", "routing/dense.cuh", device.arch, arguments, constants, threads=ROUTE_THREADS)
 
 
 @cache
@@ -27,18 +30,21 @@ def dense_backward_kernel(config: RouterConfig, experts: int, device: Device) ->
     scoring = RouterConfig(
         top_k=1, score=config.score, score_after_top_k=config.score_after_top_k, renormalize=config.renormalize
     )
-    layout, constants = RULE_ARGS + "PPPi", rule_constants(scoring, experts)
-    return define("RouteDenseBackward", "routing/dense.cuh", device.arch, layout, constants, threads=ROUTE_THREADS)
+    arguments = Struct((RULE_ARGS, "rule"), ("P", "chosen grad_weights grad_logits"), ("i", "grad_weights_dtype"))
+    constants = rule_constants(scoring, experts)
+    return define("RouteDenseBackward", "routing/dense.cuh", device.arch, arguments, constants, threads=ROUTE_THREADS)
 
 
 @cache
 def loss_kernel(device: Device) -> Kernel:
-    return define("AuxLoss", "routing/aux_loss.cuh", device.arch, "PPPqd4i", {}, threads=_LOSS_THREADS)
+    arguments = Struct(("P", "values counts? out"), *_LOSS_SIZES, ("i", "values_dtype counts_dtype? out_dtype"))
+    return define("AuxLoss", "routing/aux_loss.cuh", device.arch, arguments, {}, threads=_LOSS_THREADS)
 
 
 @cache
 def loss_backward_kernel(device: Device) -> Kernel:
-    return define("AuxLossBackward", "routing/aux_loss.cuh", device.arch, "PPPqd3i", {}, threads=_LOSS_THREADS)
+    arguments = Struct(("P", "grad_loss counts grad_probs"), *_LOSS_SIZES, ("i", "dtype counts_dtype"))
+    return define("AuxLossBackward", "routing/aux_loss.cuh", device.arch, arguments, {}, threads=_LOSS_THREADS)
 
 
 def route_dense(
@@ -51,8 +57,8 @@ def route_dense(
     chosen = torch.empty_like(probs, dtype=torch.bool)
     if tokens:
         current_queue(index).launch(
-            kernel, route_blocks(tokens, experts),
-            *rule_args(logits, config, selection_bias), probs.data_ptr(), chosen.data_ptr(), DTYPE_CODES[probs.dtype],
+            kernel, route_blocks(tokens, experts), rule=rule_on(logits, config, selection_bias),
+            weights=probs.data_ptr(), weights_dtype=DTYPE_CODES[probs.dtype], chosen=chosen.data_ptr(),
         )  # fmt: skip
     return probs, chosen
 
@@ -64,8 +70,9 @@ def route_dense_backward(logits: Tensor, chosen: Tensor | None, grad_probs: Tens
     grad = logits.new_empty(logits.shape)
     if tokens:
         current_queue(index).launch(
-            kernel, route_blocks(tokens, experts), *rule_args(logits, config, None),
-            address(chosen), grad_probs.data_ptr(), grad.data_ptr(), DTYPE_CODES[grad_probs.dtype],
+            kernel, route_blocks(tokens, experts), rule=rule_on(logits, config, None), chosen=address(chosen),
+            grad_weights=grad_probs.data_ptr(), grad_weights_dtype=DTYPE_CODES[grad_probs.dtype],
+            grad_logits=grad.data_ptr(),
         )  # fmt: skip
     return grad
 
@@ -81,10 +88,14 @@ def aux_loss(probs: Tensor, counts: Tensor, factor: float) -> Tensor:
     blocks, dtype, fp32 = _loss_blocks(probs.numel(), device), DTYPE_CODES[probs.dtype], DTYPE_CODES[torch.float32]
     sums, loss = probs.new_empty(blocks, dtype=torch.float32), probs.new_empty(())
     queue.launch(
-        loss_kernel(device), blocks, probs.data_ptr(), counts.data_ptr(), sums.data_ptr(), probs.numel(), 1.0,
-        len(counts), dtype, DTYPE_CODES[counts.dtype], fp32,
+        loss_kernel(device), blocks, values=probs.data_ptr(), values_dtype=dtype, size=probs.numel(), factor=1.0,
+        counts=counts.data_ptr(), counts_dtype=DTYPE_CODES[counts.dtype], experts=len(counts),
+        out=sums.data_ptr(), out_dtype=fp32,
     )  # fmt: skip
-    queue.launch(loss_kernel(device), 1, sums.data_ptr(), 0, loss.data_ptr(), blocks, factor, 1, fp32, 0, dtype)
+    queue.launch(
+        loss_kernel(device), 1, values=sums.data_ptr(), values_dtype=fp32, size=blocks, factor=factor, experts=1,
+        out=loss.data_ptr(), out_dtype=dtype,
+    )  # fmt: skip
     return loss
 
 
@@ -93,7 +104,8 @@ def aux_loss_backward(grad: Tensor, counts: Tensor, factor: float, tokens: int) 
     device = device_at(index)
     out = grad.new_empty((tokens, len(counts)))
     current_queue(index).launch(
-        loss_backward_kernel(device), _loss_blocks(out.numel(), device), grad.data_ptr(), counts.data_ptr(),
-        out.data_ptr(), out.numel(), factor, len(counts), DTYPE_CODES[grad.dtype], DTYPE_CODES[counts.dtype],
+        loss_backward_kernel(device), _loss_blocks(out.numel(), device), grad_loss=grad.data_ptr(), factor=factor,
+        counts=counts.data_ptr(), counts_dtype=DTYPE_CODES[counts.dtype], experts=len(counts),
+        grad_probs=out.data_ptr(), size=out.numel(), dtype=DTYPE_CODES[grad.dtype],
     )  # fmt: skip
     return out

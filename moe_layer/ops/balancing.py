@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from moe_layer.config import RouterConfig
+from moe_layer.kernels import dense_routing as launchers
 from moe_layer.ops import checks
-from moe_layer.ops.operator import LIBRARY, Forward, refuse_second_derivative
-from moe_layer.reference import scores as plain
+from moe_layer.ops.operator import LIBRARY, Forward, empty_like, refuse_second_derivative
+from moe_layer.reference import routing as plain
 
 
 def _empty_routing(logits: Tensor, config: RouterConfig, bias: Tensor | None, keep_all: bool) -> tuple[Tensor, Tensor]:
@@ -17,21 +18,24 @@ def _empty_routing(logits: Tensor, config: RouterConfig, bias: Tensor | None, ke
     return logits.new_empty(logits.shape, dtype=dtype), logits.new_empty(logits.shape, dtype=torch.bool)
 
 
-_ROUTE_DENSE = Forward(plain.route_dense, _empty_routing)
-_ROUTE_DENSE_BACKWARD = Forward(plain.route_dense_backward, lambda logits, *_: logits.new_empty(logits.shape))
-_AUX_LOSS = Forward(plain.aux_loss, lambda probs, *_: probs.new_empty(()))
-_AUX_LOSS_BACKWARD = Forward(
-    plain.aux_loss_backward, lambda grad, counts, factor, tokens: grad.new_empty(tokens, counts.shape[0])
-)
+def _empty_loss_gradient(grad: Tensor, counts: Tensor, factor: float, tokens: int) -> Tensor:
+    return grad.new_empty(tokens, counts.shape[0])
+
+
+_ROUTE_DENSE = Forward(launchers.route_dense, plain.route_dense, _empty_routing)
+_ROUTE_DENSE_BACKWARD = Forward(launchers.route_dense_backward, plain.route_dense_backward, empty_like)
+_AUX_LOSS = Forward(launchers.aux_loss, plain.aux_loss, lambda probs, *_: probs.new_empty(()))
+_AUX_LOSS_BACKWARD = Forward(launchers.aux_loss_backward, plain.aux_loss_backward, _empty_loss_gradient)
 
 
 def _save_routing(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    logits, ctx.config, _, keep_all = _ROUTE_DENSE.signature.rebuild(inputs)
+    logits, ctx.config, _, keep_all = _ROUTE_DENSE.schema.rebuild(inputs)
     ctx.save_for_backward(logits, None if keep_all else output[1])
 
 
 def _routing_gradient(ctx: Any, grad_probs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _ROUTE_DENSE_BACKWARD(*ctx.saved_tensors, grad_probs, ctx.config), None, None, None
+    logits, chosen = ctx.saved_tensors
+    return _ROUTE_DENSE_BACKWARD(logits, chosen, grad_probs, ctx.config), None, None, None
 
 
 def _save_loss(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -41,7 +45,7 @@ def _save_loss(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _loss_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _AUX_LOSS_BACKWARD(grad, *ctx.saved_tensors, ctx.factor, ctx.tokens), None, None
+    return _AUX_LOSS_BACKWARD(grad, ctx.saved_tensors[0], ctx.factor, ctx.tokens), None, None
 
 
 torch.library.register_autograd("moe_layer::route_dense", _routing_gradient, setup_context=_save_routing, lib=LIBRARY)
@@ -60,13 +64,11 @@ def route_dense(
     """
     tokens, experts = checks.sizes("logits", logits, "TE", checks.FLOATS)
     selection_bias = checks.routing(config, tokens, experts, selection_bias, logits.device)
-    probs, chosen = _ROUTE_DENSE(logits, config, selection_bias, keep_all)
-    return probs, chosen
+    return _ROUTE_DENSE(logits, config, selection_bias, keep_all)
 
 
 def aux_loss(probs: Tensor, counts: Tensor, factor: float) -> Tensor:
     """The scalar `factor * sum(probs * counts)` in the dtype of `probs` [T, E]. `counts` is [E]."""
     _, experts = checks.sizes("probs", probs, "TE", checks.FLOATS)
     checks.tensor("counts", counts, (experts,), checks.INDICES, probs.device)
-    loss: Tensor = _AUX_LOSS(probs, counts.contiguous(), factor)
-    return loss
+    return _AUX_LOSS(probs, counts.contiguous(), factor)

@@ -1,0 +1,118 @@
+"""Every private name of torch's that we use. Where one is missing, we take a slow public way or raise."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
+
+from moe_layer.errors import require
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+require("torch", nn.Module(), *_HOOKS, "_modules", "_parameters", "_buffers", "_compiled_call_impl")
+require("torch", nn.Module, "_apply", "_load_from_state_dict", "_save_to_state_dict")
+require("torch", modules, *(f"_global{name}" for name in _HOOKS))
+require("torch", forward_ad, "_current_level")
+
+CALL_WRAPPERS = ("forward", "_compiled_call_impl")  # a module's attributes that stand in for its class's forward
+
+any_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+# Without one of these, every call goes through its operator.
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_transforms = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_tracing = getattr(torch._C, "_get_tracing_state", torch.jit.is_tracing)
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something records or transforms operators, and so would miss a bare kernel launch."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return True
+    return bool(x.is_meta or _dispatch_modes() or _transforms() or _tracing() or forward_ad._current_level >= 0)
+
+
+@contextmanager
+def autograd_inside_an_operator() -> Iterator[None]:
+    """The dispatcher switches autograd off there, and `enable_grad` alone does not undo that."""
+    require("torch", torch._C, "_SetExcludeDispatchKeyGuard")
+    guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch.DispatchKey  # type: ignore[attr-defined, unused-ignore]
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch has a tuned product in this 16-bit dtype on this CPU."""
+    name = f"_is_mkldnn_{'bf16' if dtype is torch.bfloat16 else 'fp16'}_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name, bool)())
+
+
+def has_global_hooks() -> bool:
+    forward = modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return bool(forward or modules._global_backward_hooks or modules._global_backward_pre_hooks)
+
+
+def has_hooks(module: nn.Module, is_idle: Callable[[Any], bool] | None = None) -> bool:
+    """Whether a call of the module runs any hook, but for the forward hooks that `is_idle` names."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return has_forward_hooks(module, is_idle) if module._forward_hooks else False
+
+
+def has_forward_hooks(module: nn.Module, is_idle: Callable[[Any], bool] | None) -> bool:
+    return any(is_idle is None or not is_idle(hook) for hook in module._forward_hooks.values())
+
+
+# A module's own members by name, to read or to change. `getattr` takes a microsecond to find one.
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def members(module: nn.Module, *names: str) -> list[Any]:
+    """`getattr` for each name, but quick for a parameter."""
+    own = module._parameters
+    return [own[name] if name in own else getattr(module, name) for name in names]
+
+
+class Stateful(nn.Module):
+    """A module with a say in its conversions and its state dict. torch's public hooks would end up in its pickles."""
+
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        return convert(tensor)
+
+    def _also_saved(self) -> dict[str, Tensor]:
+        return {}
+
+    def _loading(self, state: dict[str, Any], prefix: str) -> str | None:
+        """May change `state`, which is a copy. Returns why it cannot be loaded, if so."""
+        return None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(lambda tensor: self._converted(tensor, fn), recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call, unused-ignore]
+        destination.update({prefix + name: tensor for name, tensor in self._also_saved().items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if error := self._loading(state_dict, prefix):
+            args[-1].append(error)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
