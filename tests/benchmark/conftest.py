@@ -1,34 +1,21 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 
-from scripts.benchmark import harness
+from scripts.benchmark import harness, model
+from tests.benchmark.card import Card, Event, Graph
 
-RATES = {"read": 1e3, "bf16": 1e6, "fp8": 2e6}
-
-
-class Graph:
-    def replay(self):
-        pass
-
-
-class Event:
-    def __init__(self, enable_timing):
-        self.record = self.synchronize = lambda: None
-
-    def elapsed_time(self, end):
-        return 1.6
+RATES = {"read": 1e3, "bf16": 1e5, "fp8": 2.5e5}
 
 
 @pytest.fixture(autouse=True)
-def fake_card(monkeypatch):
-    """The CPU as a card on which every graph replay takes 1.6 ms, with one tiny shape."""
-    fakes = {
-        "CUDAGraph": Graph,
-        "graph": nullcontext,
-        "Event": Event,
-        "synchronize": lambda: None,
+def card(monkeypatch):
+    """The CPU as a card with a simulated clock, and one tiny shape."""
+    card = Card()
+    fakes = {  # the classes stay classes, since torch's annotations name them
+        "CUDAGraph": type("CUDAGraph", (Graph,), {"card": card}),
+        "graph": card.graph,
+        "Event": type("Event", (Event,), {"card": card}),
+        "synchronize": card.synchronize,
         "get_device_name": lambda: "Fake",
         "memory_allocated": lambda: 1_000_000,
         "max_memory_allocated": lambda: 4_000_000,
@@ -36,6 +23,8 @@ def fake_card(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    for module in (harness, model):
+        monkeypatch.setattr(module, "perf_counter", card.perf_counter)
     monkeypatch.setattr(harness, "DEVICE", "cpu")
     monkeypatch.setattr(harness, "sleep", lambda seconds: None)
     monkeypatch.setattr(harness, "ceilings", lambda: RATES)
@@ -45,5 +34,5 @@ def fake_card(monkeypatch):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked child cannot use its parent's OpenMP threads
     with torch.no_grad():
-        yield
+        yield card
     torch.set_num_threads(threads)

@@ -1,9 +1,11 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
-from scripts.benchmark import harness, model, ops, ours, runner, shared, sweep
+from scripts.benchmark import harness, model, ours, runner, shared, sweep
 from scripts.benchmark.__main__ import main
+from scripts.benchmark.layer import Implementation
 
 
 @pytest.fixture
@@ -11,16 +13,38 @@ def layer():
     return harness.load(harness.SHAPES["tiny"])
 
 
-def test_layer_mode_saves_rows_that_report_reads(tmp_path, capsys):
+@pytest.fixture
+def prices(card, monkeypatch):
+    """Takes each implementation's time, as a function of the tokens, by the name of its builder."""
+    table, build = {}, Implementation.build
+
+    def priced(self, layer, tokens):
+        return card.priced(build(self, layer, tokens), table[self.builder.partition(":")[2]](tokens))
+
+    monkeypatch.setattr(Implementation, "build", priced)
+    return table
+
+
+def test_layer_mode_saves_rows_that_report_reads(tmp_path, capsys, prices):
+    prices |= {
+        "default": {1: 200, 600: 1000}.get,
+        "invariant": {1: 300, 600: 1100}.get,
+        "qwen3_block": {1: 1600, 600: 2000}.get,
+        "cublas": {1: 100, 600: 900}.get,
+    }
     out, names = tmp_path / "rows.jsonl", ["ours", "ours-invariant", "transformers", "cublas-gemms"]
     assert main(["layer", *names, "--shapes", "tiny", "--tokens", "1", "600", "--out", str(out)]) == 0
     rows = runner.read([out])[1:]
-    assert [(row["name"], row["us"]) for row in rows] == [(name, us) for us in (100, 800) for name in names]
+    assert [(row["name"], row["tokens"]) for row in rows] == [(name, tokens) for tokens in (1, 600) for name in names]
+    assert [row["us"] for row in rows] == [200, 300, 1600, 100, 1000, 1100, 2000, 900]
     assert rows[0]["floor_us"] == round((8 * 3 * 64 * 32 * 2 + 2 * (32 * 64 + 2 * 64)) / 1e3, 1)
+    assert rows[4]["floor_us"] == round(2 * 600 * (8 * 3 * 64 * 32 + 32 * 64) / 1e5, 1)
     printed = capsys.readouterr().out
     main(["report", str(out)])
     text = capsys.readouterr().out
-    assert "| best peer / ours | 2 | 1 | 1 | 1 | 1 | 1 |" in text
+    assert "| best peer / ours | 2 | 4 | 8 | 2 | 2 | 8 |" in text
+    assert "| tiny | ours-invariant / ours | 1.5 | 1.1 |" in text
+    assert "| tiny | ours / floor | 1.95 | 1.63 |" in text
     assert printed.endswith(text)
 
 
@@ -44,36 +68,68 @@ def test_a_wrong_output_fails_the_row(layer):
         harness.measure(wrong, layer, layer.inputs(8))
 
 
-def test_sweep_gives_scratch_memory(tmp_path, capsys):
+def test_sweep_gives_times_memory_and_cliffs(tmp_path, capsys, prices):
+    prices["default"] = {64: 2500, 1024: 2000}.get
     assert main(["sweep", "--shapes", "tiny", "--tokens", "64", "1024", "--out", str(tmp_path / "rows.jsonl")]) == 0
-    assert "| tiny | scratch, MB | 3 | 2.9 |" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "| tiny | us | 2,500 | 2,000 |" in text
+    assert "| tiny | over floor | 6.04 | 1.91 |" in text  # floors of 413.7 and 1,048.6 us
+    assert "| tiny | scratch, MB | 3 | 2.9 |" in text
+    assert "| tiny | activations and expert outputs, MB | 0.1 | 1.6 |" in text
+    assert "| tiny | 64 tokens take 2,500 us and 1,024 take 2,000 us |" in text
 
 
 @pytest.mark.parametrize(
     ("times", "count"),
-    [({256: 100, 400: 97, 2560: 990, 25600: 9000}, 1), ({256: 100, 400: 90}, 1), ({256: 100, 2561: 1001}, 0)],
+    [
+        ({256: 100, 400: 96}, 0),
+        ({400: 94, 256: 100}, 1),
+        ({256: 100, 2560: 1000}, 0),
+        ({256: 100, 2560: 1001}, 1),
+        ({256: 100, 2561: 1001}, 0),
+        ({256: 100, 400: 97, 640: 94}, 1),
+    ],
 )
 def test_cliffs(times, count):
     assert len(sweep.cliffs(times)) == count
 
 
-def test_the_shared_case_reads_the_plain_layers_bytes():
+def test_the_shared_case_reads_the_plain_layers_bytes_and_gives_the_extra_time(card, monkeypatch):
+    def priced(config, *args, over=ours.over):
+        return card.priced(over(config, *args), 150 if config.shared_intermediate_size else 120)
+
+    monkeypatch.setattr(ours, "over", priced)
     [case] = shared.cases(["tiny"])
     row = case.measure()
+    assert (row["us"], row["plain_us"], row["extra_us"]) == (150, 120, 30)
     assert row["floor_us"] == round((9 * 3 * 64 * 32 * 2 + 2 * (32 * 64 + 2 * 64)) / 1e3, 1)
     assert 0 < row["error"] < 0.01
 
 
-@pytest.mark.parametrize("name", [name for name in ops.OPERATORS if name != "route"])  # which needs vLLM
-def test_each_stage_agrees_with_what_it_is_timed_beside(name):
-    assert all(case.measure()["us"] > 0 for case in ops.cases([name], ["tiny"], [1, 70]))
+def test_model_mode_times_both_sides(tmp_path, capsys, monkeypatch, card):
+    def spend(module, args, kwargs):
+        tokens = (args[0] if args else kwargs["input_ids"]).shape[1]
+        is_swapped = module.config._experts_implementation == "moe_layer"
+        card.spend(1900 + 100 * tokens if is_swapped else 2500 + 500 * tokens)
 
+    @cache
+    def priced(layers, build=model.build):
+        built = build(layers)
+        built.register_forward_pre_hook(spend, with_kwargs=True)
+        return built
 
-def test_model_mode_times_both_sides(tmp_path, capsys, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 8, "head_dim": 8}
     monkeypatch.setattr(model, "QWEN3_30B", model.QWEN3_30B | sizes)
-    monkeypatch.setattr(model, "PREFILL_TOKENS", 32)
+    monkeypatch.setattr(model, "PREFILL_TOKENS", 31)
+    monkeypatch.setattr(model, "build", priced)
     out = tmp_path / "rows.jsonl"
     assert main(["model", "--layers", "2", "--out", str(out)]) == 0
     assert [row.get("swapped") for row in runner.read([out])[1:]] == [2, None] * len(model.PARTS)
-    assert "| qwen3-30b, 2 layers | graph | 0.8 | 0.8 | 1 |" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "| qwen3-30b, 2 layers | prefill | 18 | 5 | 3.6 |" in text
+    for part in ("decode", "generate", "graph", "compiled"):
+        assert f"| qwen3-30b, 2 layers | {part} | 3 | 2 | 1.5 |" in text
+
+
+def test_a_models_step_is_the_median_after_the_warm_up(card):
+    assert model._median_ms(card.spend, [90_000, 80_000, 1000, 9000, 2000], warm=2) == pytest.approx(2)

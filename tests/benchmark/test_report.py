@@ -27,6 +27,51 @@ def test_ratios_stay_within_a_run_and_count_only_rivals():
     assert ratios["best peer"] == {("tiny", 1): 2, ("tiny", 4096): 8}
 
 
+@pytest.mark.parametrize("best", ["transformers", "vllm", "sonic"])
+def test_the_best_peer_is_the_fastest_rival_even_if_it_beats_us(best):
+    times = {
+        "ours": 10.0,
+        "cublas-gemms": 1.0,
+        "ours-invariant": 2.0,
+        "transformers": 30.0,
+        "vllm": 40.0,
+        "sonic": 50.0,
+    }
+    rows = [row("1", name, 1, us) for name, us in (times | {best: 8.0}).items()]
+    assert report.speedups(rows)["best peer"] == {("tiny", 1): 0.8}
+
+
+def test_a_later_run_replaces_an_earlier_one_whatever_the_files_order():
+    rows = [row("2", "ours", 1, 10.0), row("2", "vllm", 1, 30.0), row("1", "ours", 1, 20.0), row("1", "vllm", 1, 25.0)]
+    text = report.markdown(rows)
+    assert "| tiny | ours | 10 |" in text and "| tiny | vllm / ours | 3 |" in text
+
+
+def test_a_failed_row_is_in_no_ratio():
+    rows = [row("1", "ours", 1, 10.0), row("1", "vllm", 1, 20.0), row("1", "sonic", 1, 1.0) | {"failed": "wrong"}]
+    assert report.speedups(rows) == {"vllm": {("tiny", 1): 2}, "best peer": {("tiny", 1): 2}}
+
+
+def test_means_are_geometric_and_decode_ends_at_512_tokens():
+    ratios = {1: 1, 64: 2, 512: 32, 513: 0.5, 4096: 4.5}
+    rows = [row("1", name, t, us) for t, ratio in ratios.items() for name, us in (("ours", 8.0), ("vllm", 8.0 * ratio))]
+    assert "| vllm / ours | 5 | 2.7 | 4 | 1.5 | 0.5 | 32 |" in report.markdown(rows)
+
+
+def test_the_floor_that_is_shown_is_the_one_in_our_ratio():
+    text = report.markdown([row("1", "ours", 1, 10.0), row("2", "vllm", 1, 20.0) | {"floor_us": 4.0}])
+    assert "| tiny | *bf16 floor* | 5 |" in text and "| tiny | ours / floor | 2 |" in text
+
+
+def test_a_models_speedup_stays_within_a_run():
+    def step(run, name, ms):
+        return {"mode": "model", "name": name, "shape": "tiny", "tokens": 1, "ms": ms, "run": run}
+
+    rows = [step("1", f"{side} {part}", ms) for side, ms in (("stock", 9.0), ("swapped", 6.0)) for part in "ab"]
+    text = report.markdown([step("2", "swapped b", 3.0), *rows])
+    assert "| tiny | a | 9 | 6 | 1.5 |" in text and "| tiny | b |  | 3 |  |" in text
+
+
 def test_a_quantised_peer_is_compared_with_our_layer_in_its_format():
     times = {"ours-int4": 4.0, "ours-mxfp4": 4.4, "ours-fp8": 6.0, "vllm-fp8": 9.0}
     text = report.markdown([*ROWS, *(row("1", name, 1, us) for name, us in times.items())])
@@ -41,9 +86,18 @@ def test_tables_give_the_means_and_the_failures():
     assert "wrong output" in text
 
 
-def test_the_plot_names_every_side(tmp_path):
+def test_the_plot_shows_each_sides_time_over_the_floor(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     from scripts.benchmark import plot
 
+    figure = plot.Figure(layout="constrained")
+    monkeypatch.setattr(plot, "Figure", lambda **options: figure)
     plot.draw(ROWS, tmp_path / "plot.svg")
     assert all(f">{name}<" in (tmp_path / "plot.svg").read_text() for name in ("moe_layer", "vllm", "sonic", "tiny"))
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert {label: line.get_xydata().tolist() for label, line in zip(labels, figure.axes[0].lines, strict=False)} == {
+        "moe_layer": [[1, 2], [4096, 40]],
+        "transformers": [[1, 10]],
+        "vllm": [[1, 4], [4096, 180]],
+        "sonic": [[1, 0.2], [4096, 320]],
+    }
