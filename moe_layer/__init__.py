@@ -7,7 +7,7 @@ from moe_layer import checkpoint, formats, ops
 from moe_layer.checkpoint import load_layer, save_layer
 from moe_layer.config import Activation, MoEConfig, RouterConfig
 from moe_layer.errors import MoEError
-from moe_layer.layer import MoELayer, quantize
+from moe_layer.layer import Experts, MoELayer, PackedExperts, Router, SharedExpert, quantize
 
 if TYPE_CHECKING:
     from moe_layer.hf import load_model as load_model
@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from moe_layer.hf import swap as swap
 
 __all__ = [
-    "Activation", "MoEConfig", "MoEError", "MoELayer", "RouterConfig",
-    "formats", "load_layer", "ops", "quantize", "save_layer",
+    "Activation", "Experts", "MoEConfig", "MoEError", "MoELayer", "PackedExperts", "Router", "RouterConfig",
+    "SharedExpert", "formats", "load_layer", "ops", "quantize", "save_layer",
 ]  # fmt: skip
 _FROM_HF = ("load_model", "restore", "swap")  # public too, but listing them would make `import *` need transformers
 
 MoEConfig.from_pretrained = staticmethod(checkpoint.read_config)
+for _kind in (Activation, Experts, MoEConfig, MoELayer, PackedExperts, Router, RouterConfig, SharedExpert):
+    _kind.__module__ = __name__  # so that a pickle names only public paths
 
 
 def __getattr__(name: str) -> Any:

@@ -13,14 +13,18 @@ struct ActivationArgs {
 
 __host__ __device__ constexpr bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
 
-// x * sigmoid(2 * half_argument) in one special-function instruction, whose error is below a 16-bit rounding's.
-MOE_DEVICE float times_sigmoid(float x, float half_argument) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half_argument));
-  return fmaf(0.5f * x, tanh, 0.5f * x);
+inline constexpr float kLog2E = 1.442695041f;
+
+// x / (1 + 2^exponent), with a small relative error everywhere. tanh.approx would save an instruction, but 1 + tanh
+// cancels for a negative gate, and a large up value then magnifies what is lost.
+MOE_DEVICE float over_one_plus_exp2(float x, float exponent) {
+  float power, inverse;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + power));
+  return x * inverse;
 }
 
-MOE_DEVICE float silu(float x) { return times_sigmoid(x, 0.5f * x); }
+MOE_DEVICE float silu(float x) { return over_one_plus_exp2(x, -kLog2E * x); }
 MOE_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
 MOE_DEVICE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
 
@@ -34,7 +38,7 @@ MOE_DEVICE float activate(float gate, float up, ActivationArgs args) {
   if constexpr (kActivation == Activation::swiglu) {
     return silu(gate) * up;
   } else if constexpr (kActivation == Activation::geglu) {
-    return times_sigmoid(gate, 0.7978845608f * gate * fmaf(0.044715f * gate, gate, 1.0f)) * up;
+    return over_one_plus_exp2(gate, -kLog2E * 1.595769122f * gate * fmaf(0.044715f * gate, gate, 1.0f)) * up;
   } else if constexpr (kActivation == Activation::clamp_swiglu) {
     return silu(at_most(gate, args.limit)) * within(up, args.limit);
   } else if constexpr (kActivation == Activation::swiglu_clamp) {
@@ -42,7 +46,7 @@ MOE_DEVICE float activate(float gate, float up, ActivationArgs args) {
   } else {
     static_assert(kActivation == Activation::gpt_oss);
     gate = at_most(gate, args.limit);
-    return times_sigmoid(gate, 0.5f * args.slope * gate) * (within(up, args.limit) + 1.0f);
+    return over_one_plus_exp2(gate, -kLog2E * args.slope * gate) * (within(up, args.limit) + 1.0f);
   }
 }
 

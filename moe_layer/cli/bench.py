@@ -9,8 +9,8 @@ import torch
 
 from moe_layer.checkpoint import read_config
 from moe_layer.hf import restore, swap
-from moe_layer.hf.loading import checked_device
-from moe_layer.hf.sample import random_block, stock_implementations, use_implementation
+from moe_layer.hf.loading.model import checked_device
+from moe_layer.hf.loading.random_block import random_block, stock_implementations, use_implementation
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from moe_layer.cli.bench import seconds
 from moe_layer.errors import UnsupportedError
 from moe_layer.hf import restore, swap
 from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, measure
-from moe_layer.hf.fp8 import is_fp8
-from moe_layer.hf.loading import load_stock, load_tokenizer
+from moe_layer.hf.loading.model import load_stock, load_tokenizer
+from moe_layer.hf.recognising.fp8 import is_fp8
 
 _TOKENS = 256
 _PROMPT = "The three largest cities in France are"

@@ -2,8 +2,10 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from moe_layer import ops
 from moe_layer.compat._translation import FLOATS, as_rows, check_count, rule
 from moe_layer.errors import InputError
 from moe_layer.ops import balancing, checks
@@ -17,7 +19,7 @@ def _scoring(logits: Tensor, topk: int, score_function: str) -> dict[str, object
     check_count("topk", topk, logits.shape[1])
     if score_function not in _SCORES:
         raise InputError(f"score_function must be one of {', '.join(map(repr, _SCORES))}, not {score_function!r}")
-    return {"top_k": topk, "score": _SCORES[score_function], "renormalize": score_function != "softmax" and topk > 1}
+    return {"top_k": topk, "score": _SCORES[score_function], "renormalize": score_function != "softmax"}
 
 
 def _groups(experts: int, topk: int, num_groups: int | None, group_topk: int | None) -> dict[str, int]:
@@ -43,6 +45,8 @@ def fused_topk_with_score_function(
     scaling_factor: float | None,
     score_function: str,
     expert_bias: Tensor | None,
+    *,
+    topk_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Choose and weigh each token's experts.
 
@@ -55,16 +59,17 @@ def fused_topk_with_score_function(
         scaling_factor: Multiplies the weights last.
         score_function: "softmax", "sigmoid" or "sqrtsoftplus". The last two are renormalised unless `topk` is 1.
         expert_bias: [E], added to those two scores for the choice alone.
+        topk_indices: An int16, int32 or int64 buffer [..., k] or [T, k], to fill with the chosen experts, best first.
 
     Returns:
-        The weights in the logits' shape and dtype, zero where not chosen; and the choice, bool [T, E].
+        The weights in the logits' shape and dtype, zero where not chosen; and the choice, bool [T, E], or that buffer.
     """
     rows = as_rows("logits", logits)
     experts = rows.shape[1]
     if scaling_factor is not None and not 0 < scaling_factor < math.inf:
         raise InputError(f"scaling_factor must be None or a finite number above 0, not {scaling_factor!r}")
     config = rule(
-        **_scoring(rows, topk, score_function),
+        **_scoring(rows, topk, score_function) | ({"renormalize": False} if topk == 1 else {}),
         **_groups(experts, topk, num_groups, group_topk),
         score_after_top_k=score_function == "softmax" and not use_pre_softmax,
         scale=1.0 if scaling_factor is None else float(scaling_factor),
@@ -74,14 +79,19 @@ def fused_topk_with_score_function(
         if score_function == "softmax":
             raise InputError('expert_bias must be None with score_function="softmax"; it steers the other scores only')
         checks.tensor("expert_bias", expert_bias, (experts,), FLOATS, logits.device)
-    probs, routing_map = balancing.route_dense(rows, config, expert_bias)
-    return probs if logits.dim() == 2 else probs.view(logits.shape), routing_map
+    probs, choice = balancing.route_dense(rows, config, expert_bias)
+    if topk_indices is not None:
+        is_flat = isinstance(topk_indices, Tensor) and topk_indices.dim() == 2
+        shape = (*(rows if is_flat else logits).shape[:-1], topk)
+        checks.tensor("topk_indices", topk_indices, shape, (torch.int16, *checks.INDICES), logits.device)
+        choice = topk_indices.copy_(ops.route(rows.detach(), config, expert_bias)[0].view(shape))
+    return probs if logits.dim() == 2 else probs.view(logits.shape), choice
 
 
 def fused_compute_score_for_moe_aux_loss(logits: Tensor, topk: int, score_function: str) -> tuple[Tensor, Tensor]:
     """The map of each token's `topk` best scores, bool [T, E]; and every expert's score, fp32 [T, E].
 
-    Scores other than the softmax are divided by their row's sum unless `topk` is 1.
+    Scores other than the softmax are divided by their row's sum.
     """
     rows = as_rows("logits", logits)
     all_scores, routing_map = balancing.route_dense(rows, rule(**_scoring(rows, topk, score_function)), keep_all=True)
@@ -89,12 +99,19 @@ def fused_compute_score_for_moe_aux_loss(logits: Tensor, topk: int, score_functi
 
 
 def fused_moe_aux_loss(
-    probs: Tensor, tokens_per_expert: Tensor, total_num_tokens: int, num_experts: int, topk: int, coeff: float
+    probs: Tensor, tokens_per_expert: Tensor, total_num_tokens: int | Tensor, num_experts: int, topk: int, coeff: float
 ) -> Tensor:
     """The balancing loss, `sum(probs * tokens_per_expert) * num_experts * coeff / (topk * total_num_tokens**2)`."""
     rows = as_rows("probs", probs)
     checks.tensor("tokens_per_expert", tokens_per_expert, (rows.shape[1],), checks.INDICES, probs.device)
-    check_count("total_num_tokens", total_num_tokens)
     check_count("num_experts", num_experts)
     check_count("topk", topk)
-    return balancing.aux_loss(rows, tokens_per_expert, num_experts * coeff / (topk * total_num_tokens**2))
+    if not isinstance(total_num_tokens, Tensor):
+        check_count("total_num_tokens", total_num_tokens)
+        return balancing.aux_loss(rows, tokens_per_expert, num_experts * coeff / (topk * total_num_tokens**2))
+    count = total_num_tokens.detach().squeeze()
+    device = count.device if count.is_cpu else probs.device
+    checks.tensor("total_num_tokens", count, (), (*checks.INDICES, *checks.FLOATS), device)
+    # In fp32, since the sum may not fit 16 bits before it is divided.
+    loss = balancing.aux_loss(rows.float(), tokens_per_expert, num_experts * coeff / topk)
+    return (loss / count.float().square()).to(probs.dtype)

@@ -13,6 +13,8 @@ from moe_layer.formats.mxfp4 import Mxfp4
 __all__ = ["Fp8Block", "Int4", "Mxfp4"]
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Fp8Block, Int4, Mxfp4)}
+for _format in FORMATS.values():
+    _format.__module__ = __name__  # so that a pickle names only public paths
 
 
 def _kind(name: object) -> type[Format]:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_layer.hf import experts as routed
-from moe_layer.hf.block import Block
+from moe_layer.hf.recognising.plans import is_experts, is_llama4
 from moe_layer.hf.report import SwapReport
+from moe_layer.hf.running.block import Block
 from moe_layer.hf.swapping import restore, swap
 
 MAX_RATIO = 1.5
@@ -70,7 +70,7 @@ def measure(model: Any, input_ids: Tensor) -> Accuracy:
     blocks = {name: model.get_submodule(name.rpartition(".")[0]) for name in report.swapped}
     blocks = {name: block for name, block in blocks.items() if isinstance(block, Block)}
     experts = {name: model.get_submodule(name) for name in report.swapped}
-    experts = {name: module for name, module in experts.items() if not routed.is_llama4(module)}
+    experts = {name: module for name, module in experts.items() if not is_llama4(module)}
     restore(model)
 
     inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
@@ -156,7 +156,7 @@ def _widened(tensors: list[Tensor]) -> Iterator[None]:
 @contextmanager
 def _widened_layer_by_layer(model: nn.Module) -> Iterator[None]:
     """Makes the model fp32, each layer only while it runs, since a model that fits may not fit twice over."""
-    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and any(map(routed.is_experts, m.modules()))]
+    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and any(map(is_experts, m.modules()))]
     layers = list(chain(*stacks))
     within = {id(tensor) for layer in layers for tensor in _tensors(layer)}
     with ExitStack() as hooks, ExitStack() as running, _widened([t for t in _tensors(model) if id(t) not in within]):

@@ -5,26 +5,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from moe_layer.errors import InputError, UnsupportedError
-from moe_layer.hf import experts as routed
-from moe_layer.hf.anatomy import NotFused
-from moe_layer.hf.block import (
-    Block,
-    BlockPlan,
-    Llama4Block,
-    Llama4Experts,
-    Swapped,
-    is_dense_llama4,
-    only_placed,
-    set_class,
-    shared_intermediate_of,
-)
-from moe_layer.hf.fp8 import is_fp8
-from moe_layer.hf.fusion import plan_block, signature
-from moe_layer.hf.packed import PackedModule
+from moe_layer.hf.accelerate_internals import execution_device, is_wrapped, only_placed
+from moe_layer.hf.classes import Swapped, set_class
+from moe_layer.hf.recognising import plans
+from moe_layer.hf.recognising.block import plan_block
+from moe_layer.hf.recognising.experts import plan_experts
+from moe_layer.hf.recognising.fp8 import is_fp8
+from moe_layer.hf.recognising.plans import BlockPlan
 from moe_layer.hf.report import LayerReport, SwapReport
+from moe_layer.hf.running.block import Block, Llama4Block, Llama4Experts
+from moe_layer.hf.running.experts import IMPLEMENTATION
+from moe_layer.hf.running.packed_module import PackedModule
+from moe_layer.hf.transformers_internals import implementation_of, set_implementation
 from moe_layer.ops.choice import path_of
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -33,7 +28,7 @@ _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class _Layer(NamedTuple):
     name: str
     experts: Any
-    plan: routed.ExpertsPlan
+    plan: plans.ExpertsPlan
     block: Any  # the module that calls the experts; None when they are all that we were given
     fusion: BlockPlan | str  # or why the block keeps its own router
 
@@ -57,18 +52,18 @@ def swap(model: nn.Module, *, batch_invariant: bool = False) -> SwapReport:
     _restore_classes(model)
     for layer in layers:
         layer.experts._moe_layer_plan = layer.plan
-        llama4 = routed.is_llama4(layer.experts)
-        if is_dense_llama4(layer.experts):
+        llama4 = plans.is_llama4(layer.experts)
+        if llama4 and not isinstance(layer.experts, PackedModule):
             set_class(layer.experts, Llama4Experts)
         if llama4 or isinstance(layer.fusion, BlockPlan):
-            layer.block._moe_layer_block = layer.fusion if isinstance(layer.fusion, BlockPlan) else None
             set_class(layer.block, Llama4Block if llama4 else Block)
+            layer.block.follow(layer.fusion)
     # Every config, or `generate` would hand its choice for the outer model down to the experts.
     previous = vars(model).setdefault("_moe_layer_previous", [])
     for config in _configs(model):
-        if config._experts_implementation != routed.IMPLEMENTATION:
-            previous.append((config, config._experts_implementation))
-            config._experts_implementation_internal = routed.IMPLEMENTATION
+        if implementation_of(config) != IMPLEMENTATION:
+            previous.append((config, implementation_of(config)))
+            set_implementation(config, IMPLEMENTATION)
     return report
 
 
@@ -80,15 +75,13 @@ def restore(model: nn.Module) -> None:
     _restore_classes(model)
     for module in model.modules():
         for config, implementation in reversed(vars(module).pop("_moe_layer_previous", [])):
-            if config._experts_implementation == routed.IMPLEMENTATION:
-                config._experts_implementation_internal = implementation
+            if implementation_of(config) == IMPLEMENTATION:
+                set_implementation(config, implementation)
     for module in model.modules():
         config = vars(module).get("config")
-        if config is not None and getattr(config, "_experts_implementation", None) == routed.IMPLEMENTATION:
-            default = (
-                module.get_correct_experts_implementation(None) if isinstance(module, PreTrainedModel) else "eager"
-            )
-            config._experts_implementation_internal = default
+        if isinstance(config, PreTrainedConfig) and implementation_of(config) == IMPLEMENTATION:
+            default = getattr(module, "get_correct_experts_implementation", lambda _: "eager")(None)
+            set_implementation(config, default)
 
 
 def _check_module(model: object) -> None:
@@ -113,25 +106,16 @@ def _plan_layers(model: nn.Module, batch_invariant: bool) -> list[_Layer]:
     layers = []
     verdicts: dict[str, BlockPlan | str] = {}
     for name, experts in model.named_modules():
-        if not routed.is_experts(experts):
+        if not plans.is_experts(experts):
             continue
         if not (isinstance(experts, PackedModule) or is_fp8(experts)):
             _check_dense(name, experts)
-        plan = routed.make_plan(experts, batch_invariant)
+        plan = plan_experts(experts, batch_invariant)
         path = name.replace(".base_layer", "")  # PEFT wraps the experts once for each adapted parameter
         block = model.get_submodule(path.rpartition(".")[0]) if name else None
-        if block is None and routed.is_llama4(experts):
+        if block is None and plans.is_llama4(experts):
             raise UnsupportedError("Llama 4's experts can only be swapped together with their block")
-        fusion = _obstacle(block, experts)
-        if fusion is None:
-            assert block is not None
-            key = signature(block) + repr(plan)
-            if key not in verdicts:
-                try:
-                    verdicts[key] = plan_block(block, plan, vars(experts).get("config", vars(model).get("config")))
-                except NotFused as reason:
-                    verdicts[key] = str(reason)
-        layers.append(_Layer(name, experts, plan, block, fusion or verdicts[key]))
+        layers.append(_Layer(name, experts, plan, block, plan_block(block, experts, plan, verdicts)))
     if not layers:
         raise UnsupportedError(
             f"{type(model).__name__} has no layer to swap: it is dense, quantised, or outside transformers' experts "
@@ -141,7 +125,7 @@ def _plan_layers(model: nn.Module, batch_invariant: bool) -> list[_Layer]:
 
 
 def _check_dense(name: str, experts: Any) -> None:
-    plan = routed.layout(experts)
+    plan = plans.layout(experts)
     for projection in (plan.gate_up, "down_proj"):
         weight = getattr(experts, projection, None)
         if not isinstance(weight, torch.Tensor) or weight.dtype not in _DENSE_DTYPES or weight.ndim != 3:
@@ -150,36 +134,21 @@ def _check_dense(name: str, experts: Any) -> None:
             )
 
 
-def _obstacle(block: Any, experts: nn.Module) -> str | None:
-    """What keeps the block from being fused, whatever it computes."""
-    if block is None:
-        return "the experts have no router beside them"
-    if block._modules.get("experts") is not experts:
-        return "an adapter wraps the experts"
-    for name, module in block.named_modules():
-        if "forward" in vars(module) and not hasattr(module, "_hf_hook") and not _is_own_forward(module):
-            return f"parallelism or another library wraps the forward of `{name or type(block).__name__}`"
-    return None
-
-
-def _is_own_forward(module: nn.Module) -> bool:
-    return getattr(module.forward, "__func__", None) is type(module).forward
-
-
 def _describe(layer: _Layer) -> LayerReport:
     fused, reason = ["experts", *(["activation"] if layer.plan.activation else [])], None
     shared_width = 0
     if isinstance(layer.fusion, str):
         reason = layer.fusion
-    elif any(hasattr(m, "_hf_hook") and not only_placed(m, layer.block) for m in layer.block.children()):
+    elif any(is_wrapped(m) and not only_placed(m, layer.block) for m in layer.block.children()):
         reason = "offloaded modules fetch their weights in their own forwards"
     else:
         fused = ["router", *fused, *(["shared expert"] if layer.fusion.shared else [])]
-        shared_width = shared_intermediate_of(layer.block, layer.fusion)
-    weights = routed.weights_of(layer.experts, layer.plan)
+        modules = [module for _, module in layer.block.named_modules(remove_duplicate=False)]
+        shared_width = plans.tensors_at(modules, layer.fusion.shared)[1].shape[1] if layer.fusion.shared else 0
+    weights = plans.weights_of(layer.experts, layer.plan)
     down = weights.down.weight
-    placed_on = getattr(getattr(layer.experts, "_hf_hook", None), "execution_device", None)
-    device = down.device if placed_on is None else torch.device(placed_on)  # offloaded weights are on `meta`
+    placed_on = execution_device(layer.experts)
+    device = down.device if placed_on is None else torch.device(placed_on)
     widths = down.shape[1], weights.down.shape[2], shared_width
-    path = path_of(device, routed.dtype_of(layer.experts), widths, weights.down.format)
+    path = path_of(device, plans.dtype_of(layer.experts), widths, weights.down.format)
     return LayerReport(layer.name, tuple(fused), reason, path)

@@ -6,6 +6,8 @@ outputs = grouped_gemm(x, weight, offsets, gather=slots // config.top_k)
 y = combine(outputs, rows, weights)
 """
 
-from moe_layer.ops.stages import combine, dispatch, grouped_gemm, route
+from moe_layer.ops.stages import Dispatch, combine, dispatch, grouped_gemm, route
 
 __all__ = ["combine", "dispatch", "grouped_gemm", "route"]
+
+Dispatch.__module__ = __name__  # so that a pickle names only public paths

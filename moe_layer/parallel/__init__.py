@@ -3,3 +3,5 @@
 from moe_layer.parallel.layer import ExpertParallel
 
 __all__ = ["ExpertParallel"]
+
+ExpertParallel.__module__ = __name__  # so that a pickle names only public paths

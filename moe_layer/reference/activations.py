@@ -1,5 +1,6 @@
 """What an expert applies between its two projections."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,12 @@ from torch import Tensor
 from moe_layer.config import Activation
 
 
+def _gelu_tanh(x: Tensor) -> Tensor:
+    """As a sigmoid: torch's own adds 1 to a tanh, which cancels for a negative x."""
+    bounded = x.clamp(-100, 100)  # the sigmoid is 0 or 1 by then, and the cube must not overflow
+    return x * torch.sigmoid(math.sqrt(8 / math.pi) * (bounded + 0.044715 * bounded**3))
+
+
 def _gpt_oss(gate: Tensor, up: Tensor, limit: float, slope: float) -> Tensor:
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + 1)
@@ -17,7 +24,7 @@ def _gpt_oss(gate: Tensor, up: Tensor, limit: float, slope: float) -> Tensor:
 
 _GATED: dict[str, Callable[[Tensor, Tensor, Any, Any], Tensor]] = {
     "swiglu": lambda gate, up, limit, slope: F.silu(gate) * up,
-    "geglu": lambda gate, up, limit, slope: F.gelu(gate, approximate="tanh") * up,
+    "geglu": lambda gate, up, limit, slope: _gelu_tanh(gate) * up,
     "clamp_swiglu": lambda gate, up, limit, slope: F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit),
     "swiglu_clamp": lambda gate, up, limit, slope: F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit),
     "gpt_oss": _gpt_oss,

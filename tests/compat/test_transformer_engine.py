@@ -87,7 +87,7 @@ def check_scores(logits, topk, score_function):
     assert scores.dtype == torch.float32
     exact = logits.detach().double().requires_grad_()
     expected = SCORES[score_function](exact.reshape(-1, logits.shape[-1]))
-    if score_function != "softmax" and topk > 1:
+    if score_function != "softmax":
         expected = expected / (expected.sum(-1, keepdim=True) + 1e-20)
     assert torch.equal(chosen, mark(best(scores, topk), logits.shape[-1]))
     assert_best_chosen(chosen, expected.detach(), SCORE_ERROR * expected.detach(), topk)
@@ -190,6 +190,42 @@ def test_loss(device, shape, dtype, count_dtype):
     assert_same_with_gradient(loss, probs, expected, exact)
 
 
+@pytest.mark.parametrize("score_function", SCORES)
+def test_scores_for_the_loss_sum_to_one_with_a_single_choice(device, score_function):
+    _, scores = fused_compute_score_for_moe_aux_loss(torch.zeros(3, 4, device=device), 1, score_function)
+    torch.testing.assert_close(scores, torch.full_like(scores, 0.25))
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(3, 5, 4), (15, 4)], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_indices_go_to_a_buffer_in_place_of_the_map(device, dtype, shape, compiled):
+    logits, bias = torch.randn(3, 5, 32, device=device, requires_grad=True), torch.randn(32, device=device)
+    arguments = (logits, 4, False, 4, 2, 2.5, "sigmoid", bias)
+    buffer = torch.full((*shape[:-1], 8), -1, dtype=dtype, device=device)[..., ::2]
+    function = fused_topk_with_score_function
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    probs, indices = function(*arguments, topk_indices=buffer)
+    expected, chosen = fused_topk_with_score_function(*arguments)
+    assert indices is buffer and torch.equal(probs, expected)
+    assert torch.equal(mark(buffer.reshape(15, 4).long(), 32), chosen)
+    assert ((logits.sigmoid() + bias).gather(2, buffer.reshape(3, 5, 4).long()).diff() <= 0).all()
+    assert torch.equal(*(torch.autograd.grad(each.square().sum(), logits)[0] for each in (probs, expected)))
+
+
+@pytest.mark.parametrize("count", [torch.tensor(60_000), torch.tensor([60_000.0]), torch.tensor(60_000).int()], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_token_count_may_be_a_tensor(device, count, dtype):
+    """Its square is past int32, and the sum before the division past fp16."""
+    probs = torch.full((600, 2), 0.5, device=device, dtype=dtype, requires_grad=True)
+    counts = torch.tensor([45_000, 15_000], device=device)
+    for total in (count, count.to(device)):
+        loss = fused_moe_aux_loss(probs, counts, total, 2, 1, 100.0)
+        assert (loss.shape, loss.dtype) == ((), dtype) and loss.item() == pytest.approx(1, rel=1e-6)
+        (gradient,) = torch.autograd.grad(loss, probs)
+        torch.testing.assert_close(gradient, (counts / 18e6).to(dtype).expand(600, 2))
+
+
 def test_the_loss_reaches_the_logits(device):
     logits = torch.randn(50, 128, device=device, requires_grad=True)
     chosen, scores = fused_compute_score_for_moe_aux_loss(logits, 8, "softmax")
@@ -264,6 +300,9 @@ CALLS = {
         (fused_moe_aux_loss, {"tokens_per_expert": torch.ones(8)}, "tokens_per_expert.*float32"),
         (fused_moe_aux_loss, {"tokens_per_expert": torch.ones(7).int()}, "tokens_per_expert"),
         (fused_moe_aux_loss, {"total_num_tokens": 0}, "total_num_tokens"),
+        (fused_moe_aux_loss, {"total_num_tokens": torch.ones(2)}, "total_num_tokens"),
+        (fused_topk_with_score_function, {"topk_indices": torch.zeros(2, 2)}, "topk_indices.*float32"),
+        (fused_topk_with_score_function, {"topk_indices": torch.zeros(2, 3).int()}, "topk_indices has shape"),
     ],
 )
 def test_errors_name_the_cause(function, change, cause):

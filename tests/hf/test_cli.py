@@ -11,7 +11,7 @@ from moe_layer import jit
 from moe_layer.checkpoint import model_names, packed_layers, read_config
 from moe_layer.cli import main
 from moe_layer.cli.check import check
-from moe_layer.hf.sample import random_block
+from moe_layer.hf.loading.random_block import random_block
 from moe_layer.ops import fused
 from tests.hf import tiny
 

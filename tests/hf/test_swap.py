@@ -35,7 +35,7 @@ def test_a_whole_model_is_fused_in_place_and_restored(model_type, calls):
     assert calls == ["moe", "moe"]
 
     # The same rule as the checkpoint reader's, or kernels compiled ahead would not serve a swapped model.
-    plan = model.get_submodule(report.swapped[0].removesuffix(".experts"))._moe_layer_block
+    plan = model.get_submodule(report.swapped[0].removesuffix(".experts"))._moe_layer_block[0]
     recipe = ModelConfig(model.config.to_dict(), "the config").moe
     assert (plan.config, plan.activation) == (recipe.router, recipe.resolved_activation)
 

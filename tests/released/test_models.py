@@ -138,7 +138,6 @@ def test_a_model_stays_batch_invariant(release, name, facts):
 
 
 @each_release
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a fused block keeps the top_k that it had at the swap")
 def test_a_top_k_that_was_changed_after_the_swap_counts(release):
     assert_logits(load(release, "changed_top_k"), release, "models.changed_top_k")
 

@@ -8,13 +8,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_layer.errors import UnsupportedError
-from moe_layer.hf import experts as routed
-from moe_layer.hf.block import Swapped, set_class
+from moe_layer.hf.classes import PICKLED, Swapped, set_class, unpickle
+from moe_layer.hf.recognising.experts import plan_experts
+from moe_layer.hf.running import experts as routed
 from moe_layer.layer import PackedBuffers, PackedExperts
+from moe_layer.torch_internals import buffers, parameters
 
 
-class PackedModule(Swapped, PackedBuffers):
+class PackedModule(Swapped, PackedBuffers, pickled_as="packed experts"):
     """No code of transformers can read these weights, so the forward is ours whatever implementation is chosen."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._moe_layer_plan = plan_experts(self, state["_moe_layer_plan"].batch_invariant)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return routed.forward(self, hidden_states, top_k_index, top_k_weights)
@@ -40,19 +46,26 @@ def empty_state(module: nn.Module) -> dict[str, Tensor]:
 def install(model: nn.Module, path: str, experts: PackedExperts) -> None:
     """Moves the packed tensors into the module at `path`."""
     module = model.get_submodule(path)
-    module._parameters.clear()
-    module._parameters.update(experts._parameters)
-    module._buffers.update(experts._buffers)
+    parameters(module).clear()
+    parameters(module).update(parameters(experts))
+    buffers(module).update(buffers(experts))
     vars(module).update(format=experts.format, _dtype=experts.dtype)
     set_class(module, PackedModule)
     while path:
         path = path.rpartition(".")[0]
         if isinstance(owner := model.get_submodule(path), PreTrainedModel):
-            vars(owner)["save_pretrained"] = _refuse_to_save
+            vars(owner)["save_pretrained"] = RefusalToSave()
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedError(
-        "save_pretrained cannot write packed experts. Write them with `moe-layer pack MODEL OUT --format NAME`, and "
-        "load the model with load_model(MODEL, experts=OUT)"
-    )
+class RefusalToSave:
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "save_pretrained cannot write packed experts. Write them with `moe-layer pack MODEL OUT --format NAME`, "
+            "and load the model with load_model(MODEL, experts=OUT)"
+        )
+
+    def __reduce__(self) -> Any:
+        return unpickle, ("save_pretrained",)
+
+
+PICKLED["save_pretrained"] = RefusalToSave

@@ -11,7 +11,7 @@ import transformers
 from moe_layer import formats
 from moe_layer.errors import CheckpointError, InputError, MoEError
 from moe_layer.formats import Format
-from moe_layer.hf.assembly import assemble
+from moe_layer.hf.loading.assembly import assemble
 from moe_layer.hf.swapping import swap
 
 PathLike = str | os.PathLike[str]

@@ -7,8 +7,9 @@ import transformers
 
 from moe_layer import settings
 from moe_layer.checkpoint import model_names
-from moe_layer.hf.experts import is_experts, is_llama4
-from moe_layer.hf.loading import loading_errors, stock_config
+from moe_layer.hf.loading.model import loading_errors, stock_config
+from moe_layer.hf.recognising.plans import is_experts, is_llama4
+from moe_layer.hf.transformers_internals import set_implementation
 
 
 def random_block(model: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -35,4 +36,4 @@ def stock_implementations(block: Any, slots: int) -> list[str]:
 
 def use_implementation(block: Any, implementation: str) -> None:
     if not is_llama4(block.experts):
-        block.experts.config._experts_implementation = implementation
+        set_implementation(block.experts.config, implementation)

@@ -5,6 +5,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from moe_layer.errors import MoEError
+from moe_layer.torch_internals import children
 
 _ROUTERS = ("gate", "router")
 _SHARED_EXPERTS = ("shared_expert", "shared_experts", "shared_mlp")
@@ -21,7 +22,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def router_name(block: nn.Module) -> str:
     for name in _ROUTERS:
-        if block._modules.get(name) is not None:
+        if children(block).get(name) is not None:
             return name
     raise NotFused("the experts have no router beside them")
 

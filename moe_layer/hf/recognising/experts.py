@@ -1,7 +1,8 @@
-"""Names the activation of an experts module by its values, since no flag of transformers names it."""
+"""Plans an experts module. Its activation is named by its values, since no flag of transformers names it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -10,22 +11,38 @@ from torch import Tensor
 
 from moe_layer import reference
 from moe_layer.config import ACTIVATIONS, Activation
-from moe_layer.errors import ConfigError
+from moe_layer.errors import ConfigError, UnsupportedError
+from moe_layer.hf.recognising import fp8
+from moe_layer.hf.recognising.assumptions import Assumptions
+from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
+from moe_layer.hf.transformers_internals import GATE
 
 _SAMPLES = 2048
+
+
+def plan_experts(module: Any, batch_invariant: bool = False) -> ExpertsPlan:
+    plan = layout(module)
+    if fp8.is_fp8(module):
+        fp8.check(module)
+    weights = weights_of(module, plan)
+    activation = None if plan.post_norm else _identify(module, weights.down.shape[2], plan.interleaved)
+    if activation is None and weights.down.format is not None:
+        raise UnsupportedError(f"the activation of {type(module).__name__} is none of ours, which packed experts need")
+    assumptions = Assumptions(module, [path for path, _ in module.named_modules() if path.startswith("act_fn")])
+    return replace(plan, activation=activation, batch_invariant=batch_invariant, assumptions=assumptions)
 
 
 def own_activation(module: Any, projected: Tensor) -> Tensor:
     """The module's own step between its two projections."""
     if not getattr(module, "has_gate", True):
         return module.act_fn(projected)
-    if hasattr(module, "_apply_gate"):
-        return module._apply_gate(projected)
+    if hasattr(module, GATE):
+        return getattr(module, GATE)(projected)
     gate, up = projected.chunk(2, dim=-1)  # Llama 4
     return module.act_fn(gate) * up
 
 
-def identify(module: Any, intermediate: int, interleaved: bool) -> Activation | None:
+def _identify(module: Any, intermediate: int, interleaved: bool) -> Activation | None:
     """The activation of ours that equals the module's on values from 0.001 to past any clamp, if there is one."""
     if any(child.state_dict() for name, child in module.named_children() if name == "act_fn"):
         return None  # it is learned, so today's values prove nothing

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_layer.hf.anatomy import own_tensors, router_name
-from moe_layer.hf.block import stock_class
-from moe_layer.hf.experts import ExpertsPlan, dtype_of
+from moe_layer.hf.accelerate_internals import WRAPPERS
+from moe_layer.hf.classes import stock_class
+from moe_layer.hf.recognising.plans import ExpertsPlan, dtype_of
+from moe_layer.hf.recognising.roles import own_tensors, router_name
+from moe_layer.hf.transformers_internals import set_implementation
+from moe_layer.torch_internals import CALL_WRAPPERS, buffers, children, parameters
 
-_WRAPPERS = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 # The twin's experts are this wide. Its shared expert has one unit of each size, so that any clamp shows.
 _UNIT_SIZES = (1.0, 10.0, 100.0, 1000.0)
 
@@ -28,8 +30,7 @@ def random_twin(block: Any, experts: ExpertsPlan, roles: dict[str, str], generat
     }
     count, hidden = shapes["experts.down_proj"][0], shapes[roles["router.weight"]][1]
     sizes = torch.tensor(_UNIT_SIZES, dtype=torch.float32)
-    width = len(sizes)
-    halves = 2 if experts.gate_up == "gate_up_proj" else 1
+    width, halves = len(sizes), experts.halves
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(*shape, generator=generator, dtype=torch.float32)
@@ -59,10 +60,10 @@ def random_twin(block: Any, experts: ExpertsPlan, roles: dict[str, str], generat
             values[name] = normal(*shapes[name]) / (1 if role == "router.bias" else hidden**0.5)
     for name, value in values.items():
         path, _, leaf = name.rpartition(".")
-        twin.get_submodule(path)._parameters[leaf] = nn.Parameter(value, requires_grad=False)
+        parameters(twin.get_submodule(path))[leaf] = nn.Parameter(value, requires_grad=False)
     if hasattr(twin.experts, "config"):
         twin.experts.config = copy.copy(twin.experts.config)
-        twin.experts.config._experts_implementation_internal = "eager"
+        set_implementation(twin.experts.config, "eager")
     return twin
 
 
@@ -73,7 +74,7 @@ def logits_dtype_of(block: Any, twin: Any, x: Tensor) -> str:
     for path, module in twin.named_modules():
         for name, value in own_tensors(module).items():
             wide = keeps_fp32 and getattr(block.get_submodule(path), name).dtype == torch.float32
-            narrow.get_submodule(path)._parameters[name] = value if wide else value.bfloat16()
+            parameters(narrow.get_submodule(path))[name] = value if wide else value.bfloat16()
     outputs: list[Tensor] = []
     router = narrow.get_submodule(router_name(twin))
     router.register_forward_hook(
@@ -92,7 +93,7 @@ def _shell(module: Any) -> Any:
     """A stock module with the same settings and children, and without tensors, hooks or wrappers."""
     shell: Any = object.__new__(stock_class(module))
     nn.Module.__init__(shell)
-    vars(shell).update({k: v for k, v in vars(module).items() if k not in vars(shell) and k not in _WRAPPERS})
-    shell._modules.update({name: None if child is None else _shell(child) for name, child in module._modules.items()})
-    shell._parameters.update(dict.fromkeys([*module._parameters, *module._buffers]))
+    vars(shell).update({k: v for k, v in vars(module).items() if k not in (*vars(shell), *WRAPPERS, *CALL_WRAPPERS)})
+    children(shell).update({name: None if child is None else _shell(child) for name, child in children(module).items()})
+    parameters(shell).update(dict.fromkeys([*parameters(module), *buffers(module)]))
     return shell.eval()

@@ -17,9 +17,9 @@ from moe_layer.checkpoint.schemes import QuantizedWeight
 from moe_layer.checkpoint.source import PathLike
 from moe_layer.errors import CheckpointError
 from moe_layer.formats import Format
-from moe_layer.hf import experts as routed
-from moe_layer.hf import packed
-from moe_layer.hf.anatomy import tensor_roles
+from moe_layer.hf.recognising import plans
+from moe_layer.hf.recognising.roles import tensor_roles
+from moe_layer.hf.running import packed_module
 from moe_layer.layer import MoELayer, PackedExperts
 
 
@@ -35,7 +35,7 @@ def assemble(
     blocks = {
         int(re.findall(r"\d+", path)[-1]): path.removesuffix(".experts")
         for path, module in skeleton.named_modules()
-        if routed.is_experts(module)
+        if plans.is_experts(module)
     }
     readers, others = _readers(checkpoint, folder, blocks), checkpoint.other_quantized()
 
@@ -54,11 +54,11 @@ def assemble(
         stored = {key: checkpoint.tensors[key].file for key in checkpoint.tensors.keys if key not in unread}
         shards = {file: stack.enter_context(safe_open(file, "pt")) for file in set(stored.values())}
         state |= {key: shards[file].get_slice(key) for key, file in stored.items()}  # each is read when it is placed
-        stand_in = packed.without_experts(model_class, list(held_back)) if held_back else model_class
+        stand_in = packed_module.without_experts(model_class, list(held_back)) if held_back else model_class
         model, info = stand_in.from_pretrained(None, state_dict=state, **options | {"dtype": dtype})
     model.__class__ = model_class
     for path, experts in held_back.items():
-        packed.install(model, path, experts)
+        packed_module.install(model, path, experts)
     model.config.name_or_path = model.name_or_path = name
     with suppress(OSError):  # the file is optional
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
@@ -95,9 +95,9 @@ class _Expanded:
 
 def _block_state(block: Any, layer: MoELayer) -> dict[str, Tensor]:
     """The layer's tensors under the block's names and in its layout. The layer gives up its experts' memory."""
-    ours, plan, roles = layer.state_dict(), routed.layout(block.experts), tensor_roles(block)
+    ours, plan, roles = layer.state_dict(), plans.layout(block.experts), tensor_roles(block)
     if layer.experts.format is not None:
-        state = {f"experts.{name}": tensor for name, tensor in packed.empty_state(block.experts).items()}
+        state = {f"experts.{name}": tensor for name, tensor in packed_module.empty_state(block.experts).items()}
     else:
         state = {
             f"experts.{plan.gate_up}": _rearranged(ours["experts.gate_up_proj"], plan.interleaved, plan.transposed),

@@ -12,27 +12,53 @@ from torch import Tensor, nn
 
 from moe_layer.checkpoint import ModelConfig
 from moe_layer.config import RouterConfig
-from moe_layer.errors import ConfigError, MoEError
-from moe_layer.hf.anatomy import NotFused, own_tensors, router_name, tensor_roles
-from moe_layer.hf.block import BlockPlan, Slot, run, stock_class, swapped_class
-from moe_layer.hf.experts import ExpertsPlan
-from moe_layer.hf.twin import logits_dtype_of, random_twin
+from moe_layer.errors import ConfigError, InputError, MoEError
+from moe_layer.hf.accelerate_internals import is_wrapped
+from moe_layer.hf.classes import stock_class
+from moe_layer.hf.recognising.assumptions import is_stock, methods_of, settings_of
+from moe_layer.hf.recognising.plans import BlockPlan, ExpertsPlan, Slot, run
+from moe_layer.hf.recognising.roles import NotFused, own_tensors, router_name, tensor_roles
+from moe_layer.hf.recognising.stand_in import logits_dtype_of, random_twin
+from moe_layer.hf.transformers_internals import GATE
+from moe_layer.torch_internals import children
 from moe_layer.weights import RouterWeights, SharedWeights
 
 # Blocks whose second result no caller in transformers reads.
 _RETURN_UNUSED_PAIRS = ("GptOssMLP", "Llama4TextMoe")
 _TOKENS = 64
+_LOUD = 256  # logits so many times larger saturate a sigmoid
 
 
-def signature(block: nn.Module) -> str:
-    """Equal for blocks that compute the same function of their weights, which therefore share one verdict."""
+def plan_block(
+    block: Any, experts: nn.Module, plan: ExpertsPlan, verdicts: dict[str, BlockPlan | str] | None = None
+) -> BlockPlan | str:
+    """The plan that reproduces the block, or why it keeps its own router. Like blocks share one of `verdicts`."""
+    if block is None:
+        return "the experts have no router beside them"
+    if children(block).get("experts") is not experts:
+        return "an adapter wraps the experts"
+    for name, module in block.named_modules():
+        if getattr(module.forward, "__func__", None) is not type(module).forward and not is_wrapped(module):
+            return f"parallelism or another library wraps the forward of `{name or type(block).__name__}`"
+    verdicts, key = {} if verdicts is None else verdicts, _signature(block) + repr(plan)
+    if key not in verdicts:
+        try:
+            verdicts[key] = _probe(block, plan)
+        except NotFused as reason:
+            verdicts[key] = str(reason)
+    return verdicts[key]
+
+
+def _signature(block: nn.Module) -> str:
+    """Equal for blocks that compute the same function of their weights."""
     return repr(
         [
             (
                 name,
                 id(stock_class(module)),
                 id(vars(module).get("config")),
-                [(key, value) for key, value in vars(module).items() if _is_setting(key, value)],
+                [item for item in settings_of(module).items() if item[0] != "layer_idx"],
+                [id(vars(module).get(method)) for method in methods_of(module) if method != "forward"],
                 [(key, tensor.shape, tensor.dtype) for key, tensor in own_tensors(module).items()],
             )
             for name, module in block.named_modules()
@@ -40,15 +66,18 @@ def signature(block: nn.Module) -> str:
     )
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    return name != "layer_idx" and isinstance(value, int | float | str | None)
+def _check_stock(block: nn.Module) -> None:
+    for path, module in block.named_modules():
+        for name, method in methods_of(module).items():
+            hidden = name != "forward" and name in vars(module)
+            if (hidden or not is_stock(method)) and name != GATE and "act_fn" not in path:
+                raise NotFused(f"`{path or type(block).__name__}.{name}` is not transformers' own")
 
 
-def plan_block(block: Any, experts: ExpertsPlan, model_config: Any) -> BlockPlan:
-    """The plan that reproduces the block, or NotFused with the reason."""
+def _probe(block: Any, experts: ExpertsPlan) -> BlockPlan:
     if experts.activation is None:
         raise NotFused("a norm follows each expert" if experts.post_norm else "the activation is none of ours")
-    if len(inspect.signature(stock_class(block).forward).parameters) != 2:  # type: ignore[attr-defined]
+    if len(inspect.signature(stock_class(block).forward).parameters) != 2:
         raise NotFused("the router takes more than the hidden states")
     roles = tensor_roles(block)
     places = {name: place for place, (name, _) in enumerate(block.named_modules(remove_duplicate=False))}
@@ -75,9 +104,8 @@ def plan_block(block: Any, experts: ExpertsPlan, model_config: Any) -> BlockPlan
             raise NotFused("the model uses routing data that the block returns")
         theirs = theirs[0] if returns_pair else theirs
         modules = [twin.get_submodule(name) for name in places]
-        for config in _router_candidates(block, roles, logits_dtype, model_config):
+        for config in _router_candidates(block, roles, logits_dtype):
             plan = BlockPlan(
-                tree=tuple((*slot(name), swapped_class(block.get_submodule(name))) for name in places if name),
                 experts=places["experts"],
                 router=slots("router", RouterWeights._fields),
                 shared=slots("shared", SharedWeights._fields) if "shared.down" in roles else None,
@@ -88,10 +116,23 @@ def plan_block(block: Any, experts: ExpertsPlan, model_config: Any) -> BlockPlan
                 flattens=theirs.ndim == 2,
                 returns_pair=returns_pair,
             )
-            with suppress(MoEError):  # the candidate does not fit these shapes
+            with suppress(ConfigError, InputError):  # the candidate does not fit these shapes
                 if _agree(run(x, modules, plan), theirs):
-                    return plan
+                    _check_stock(block)
+                    return _choosing_on_logits(plan, twin, roles, modules, x) or plan
     raise NotFused("no router rule of ours gives the block's output")
+
+
+def _choosing_on_logits(
+    plan: BlockPlan, twin: Any, roles: dict[str, str], modules: list[Any], x: Tensor
+) -> BlockPlan | None:
+    """The plan for a router that does so, which shows only where several of its scores round to 1."""
+    if plan.config.score != "sigmoid" or plan.config.score_after_top_k or plan.config.selection_bias:
+        return None
+    twin.get_parameter(roles["router.weight"]).mul_(_LOUD)
+    theirs, other = twin(x.clone()), replace(plan, config=replace(plan.config, score_after_top_k=True))
+    theirs = theirs[0] if plan.returns_pair else theirs
+    return other if _agree(run(x, modules, other), theirs) and not _agree(run(x, modules, plan), theirs) else None
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -102,14 +143,12 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     return int(close.sum()) >= _TOKENS - 1  # one token may meet a tie
 
 
-def _router_candidates(
-    block: Any, roles: dict[str, str], logits_dtype: str, model_config: Any
-) -> Iterator[RouterConfig]:
+def _router_candidates(block: Any, roles: dict[str, str], logits_dtype: str) -> Iterator[RouterConfig]:
     """The family's own recipe first, since kernels compiled ahead were compiled for it; then every rule we have."""
     with suppress(MoEError):
-        if model_config is not None:
+        if (model_config := vars(block.experts).get("config")) is not None:
             yield replace(ModelConfig(model_config.to_dict(), "the config").moe.router, logits_dtype=logits_dtype)
-    settings = vars(block) | vars(block._modules[router_name(block)])
+    settings = vars(block) | vars(children(block)[router_name(block)])
     scale = next(
         (settings[n] for n in ("routed_scaling_factor", "router_scaling_factor", "route_scale") if n in settings), 1
     )

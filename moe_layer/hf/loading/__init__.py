@@ -1,0 +1,1 @@
+"""Builds transformers models from checkpoints."""

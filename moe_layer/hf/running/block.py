@@ -1,0 +1,109 @@
+"""A transformers MoE block as one call of ours: router, routed experts and shared expert."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.hf.accelerate_internals import is_wrapped, only_placed
+from moe_layer.hf.classes import Swapped, stock_class
+from moe_layer.hf.recognising.assumptions import Assumptions, is_stock
+from moe_layer.hf.recognising.block import plan_block
+from moe_layer.hf.recognising.experts import plan_experts
+from moe_layer.hf.recognising.plans import BlockPlan, dtype_of, is_experts, run
+from moe_layer.hf.running import experts as routed
+from moe_layer.hf.transformers_internals import implementation_of, is_recorder, records_routing, sharding_cells
+from moe_layer.layer import PackedBuffers
+from moe_layer.torch_internals import has_forward_hooks, has_global_hooks, has_hooks, members
+
+
+def _skippable_modules(block: Any, plan: BlockPlan, assumptions: Assumptions) -> list[Any] | None:
+    """The block and the modules under it, or None when something needs their own forwards to run in this call."""
+    # A checkpointed layer runs again in the backward, where it must take the same path although nothing records.
+    learns = block.training and torch.is_grad_enabled()
+    if has_global_hooks() or (plan.jitters and block.training) or (learns and not plan.experts_plan.batch_invariant):
+        return None
+
+    def is_idle(hook: object) -> bool:
+        return is_recorder(hook) and not learns and not records_routing()
+
+    modules = assumptions.modules(block)
+    if modules is None or (plan.returns_pair and has_forward_hooks(block, is_idle)):
+        return None
+    for module in modules[1:]:
+        if has_hooks(module, is_idle) or ("forward" in module.__dict__ and not _calls_own_forward(module, block)):
+            return None
+    return modules
+
+
+def _calls_own_forward(module: Any, block: nn.Module) -> bool:
+    own = getattr(module.forward, "__func__", None) is type(module).forward and module.forward.__self__ is module
+    return own or only_placed(module, block)
+
+
+class Block(Swapped, pickled_as="block"):
+    _moe_layer_block: tuple[BlockPlan, Assumptions] | None
+
+    def follow(self, plan: BlockPlan | str) -> None:
+        """From now on, runs by the plan for as long as the block stays as it is."""
+        paths = [path for path, _ in self.named_modules(remove_duplicate=False) if path]
+        self._moe_layer_block = None if isinstance(plan, str) else (plan, Assumptions(self, paths))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_moe_layer_block": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is recognised afresh, since its classes may not be what they were."""
+        super().__setstate__(state | {"_moe_layer_block": None})
+        experts: Any = self.experts
+        if is_experts(experts):
+            experts._moe_layer_plan = plan_experts(experts, experts._moe_layer_plan.batch_invariant)
+            self.follow(plan_block(self, experts, experts._moe_layer_plan))
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        if self._moe_layer_block is None:
+            return self._unfused(hidden_states)
+        plan, assumptions = self._moe_layer_block
+        modules = _skippable_modules(self, plan, assumptions)
+        if modules is None or not _is_ours(modules[plan.experts], plan, hidden_states):
+            return self._unfused(hidden_states)
+        y = run(hidden_states, modules, plan)
+        if plan.flattens:
+            y = y.flatten(0, -2)
+        return (y, None) if plan.returns_pair else y
+
+    def _unfused(self, hidden_states: Tensor) -> Any:
+        return super().forward(hidden_states)
+
+
+def _is_ours(experts: Any, plan: BlockPlan, x: Tensor) -> bool:
+    """False once `set_experts_implementation` has chosen another, and where autocast has changed the input's dtype."""
+    dtype = members(experts, "down_proj")[0].dtype
+    if x.dtype != dtype and (dtype.itemsize > 1 or x.dtype != dtype_of(experts)):
+        return False
+    return plan.experts_plan.weight_inputs or implementation_of(experts.config) == routed.IMPLEMENTATION
+
+
+class Llama4Block(Block, pickled_as="llama4 block"):
+    """Llama 4's own forward sends every token to every expert, so its unfused path is ours too."""
+
+    def _unfused(self: Any, hidden_states: Tensor) -> Any:
+        experts, router = self.experts, self.router
+        wrapped = "forward" in experts.__dict__ and not is_wrapped(experts) and not sharding_cells(experts)
+        patched = not (is_stock(stock_class(self).forward) and is_stock(stock_class(experts).forward))
+        watched = wrapped or has_hooks(experts) or not isinstance(experts, Swapped)
+        if patched or (watched and not isinstance(experts, PackedBuffers)):  # these expect the dense layout
+            return super()._unfused(hidden_states)
+        x = hidden_states.flatten(0, -2)
+        scores, logits = router(x)
+        # Whoever changes the router's output may give a token any number of experts.
+        as_built = is_stock(type(router).forward) and not has_hooks(router, is_recorder)
+        as_built = as_built and ("forward" not in router.__dict__ or is_wrapped(router))
+        ids = scores.abs().topk(router.top_k if as_built else scores.shape[1]).indices
+        weights = scores.gather(1, ids)
+        return experts(x, ids.masked_fill(weights == 0, -1), weights) + self.shared_expert(x), logits
+
+
+class Llama4Experts(Swapped, pickled_as="llama4 experts"):
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:
+        return routed.forward(self, hidden_states, *routing) if routing else super().forward(hidden_states)

@@ -1,0 +1,81 @@
+"""The routed experts of a transformers model, computed from the module's own parameters on each call."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layer import ops
+from moe_layer.hf.accelerate_internals import is_wrapped
+from moe_layer.hf.recognising.experts import own_activation, plan_experts
+from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
+from moe_layer.hf.transformers_internals import norm_after_expert
+from moe_layer.ops import fused
+from moe_layer.torch_internals import has_hooks
+from moe_layer.weights import ExpertWeights
+
+IMPLEMENTATION = "moe_layer"
+
+_plan_untraced = torch.compiler.disable(plan_experts)
+
+
+def _is_watched(activation: Any) -> bool:
+    return has_hooks(activation) or ("forward" in activation.__dict__ and not is_wrapped(activation))
+
+
+def _current_plan(module: Any) -> ExpertsPlan:
+    """Experts that were chosen by name, copied or changed get a new plan here."""
+    plan: ExpertsPlan | None = module.__dict__.get("_moe_layer_plan")
+    modules = plan and plan.assumptions and plan.assumptions.modules(module)
+    if plan and modules and not any(map(_is_watched, modules[1:])):
+        return plan
+    # The stages call the module's own activation, so they are right whatever it is. A trace cannot compare values.
+    if module.down_proj.element_size() > 1 and (modules or torch.compiler.is_compiling()):
+        return layout(module)
+    if not (plan and modules):
+        plan = module._moe_layer_plan = _plan_untraced(module, plan is not None and plan.batch_invariant)
+    return plan
+
+
+def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """What transformers' experts interface calls: [T, H], [T, k], [T, k] -> [T, H]."""
+    plan = _current_plan(module)
+    experts = weights_of(module, plan)
+    dtype = hidden_states.dtype
+    as_is = dtype == experts.down.weight.dtype or experts.down.format is not None
+    x = hidden_states if as_is else hidden_states.to(experts.down.weight.dtype)  # under autocast
+    if plan.activation is None:
+        y = fused.in_pieces(partial(_in_stages, module, plan, experts), experts, x, top_k_index, top_k_weights)
+    else:
+        y = fused.experts(
+            x,
+            top_k_index,
+            top_k_weights,
+            experts,
+            plan.activation,
+            batch_invariant=plan.batch_invariant,
+            weight_inputs=plan.weight_inputs,
+        )
+    return y if y.dtype == dtype else y.to(dtype)
+
+
+def _in_stages(
+    module: Any, plan: ExpertsPlan, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Our dispatch, GEMMs and combine, with the module's own activation and norm between them."""
+    count = experts.down.shape[0]
+    offsets, slots, rows = ops.dispatch(ids, count)
+    slots = slots.clamp(min=0)  # rows past the last run are never combined
+    tokens = slots // ids.shape[1]
+    if plan.weight_inputs:
+        x = x[tokens] * weights.flatten()[slots, None].to(x.dtype)
+        weights = torch.ones_like(weights)
+    gather = None if plan.weight_inputs else tokens
+    projected = ops.grouped_gemm(x, experts.gate_up.weight, offsets, bias=experts.gate_up.bias, gather=gather)
+    y = ops.grouped_gemm(
+        own_activation(module, projected).to(x.dtype), experts.down.weight, offsets, bias=experts.down.bias
+    )
+    if plan.post_norm:
+        y = norm_after_expert(module, y, ids.flatten()[slots].clamp(0, count - 1)).to(x.dtype)
+    return ops.combine(y, rows, weights)

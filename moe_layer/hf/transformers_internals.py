@@ -1,0 +1,43 @@
+"""Every private name of transformers' that we use. Where one is missing, we take the model's own way or raise."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.utils import output_capturing
+
+from moe_layer.errors import require
+
+require("transformers", PreTrainedConfig(), "_experts_implementation", "_experts_implementation_internal")
+
+GATE = "_apply_gate"  # the method by which experts with a gate go from their first projection to their second
+_collector = getattr(output_capturing, "_active_collector", None)
+
+
+def implementation_of(config: Any) -> str | None:
+    return config._experts_implementation_internal
+
+
+def set_implementation(config: Any, name: str | None) -> None:
+    """Unlike the public setters, this changes no other config."""
+    config._experts_implementation_internal = name
+
+
+def is_recorder(hook: object) -> bool:
+    """Whether a forward hook is one of those that record a model's outputs. They are never removed."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def records_routing() -> bool:
+    """Whether the running call has asked for the routers' outputs."""
+    return _collector is None or any("router" in key for key in _collector.get() or ())
+
+
+def norm_after_expert(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
+    require("transformers", experts, "_apply_post_expert_norm")
+    return experts._apply_post_expert_norm(rows, ids)
+
+
+def sharding_cells(module: nn.Module) -> tuple[Any, ...]:
+    """The closure in which tensor parallelism's wrapper keeps the module's forward; empty if there is none."""
+    return (module.forward.__closure__ or ()) if getattr(module.forward, "__name__", None) == "tp_forward" else ()
