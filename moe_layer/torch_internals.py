@@ -84,6 +84,11 @@ def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def with_buffers(module: nn.Module, changed: dict[str, Tensor]) -> dict[str, Any]:
+    """What pickle would take as the module's state, if it had those buffers."""
+    return nn.Module.__getstate__(module) | {"_buffers": module._buffers | changed}
+
+
 def members(module: nn.Module, *names: str) -> list[Any]:
     """`getattr` for each name, but quick for a parameter."""
     own = module._parameters

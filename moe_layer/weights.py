@@ -9,6 +9,8 @@ from torch import Tensor
 from moe_layer.config import MoEConfig
 from moe_layer.formats import Projection
 
+PROJECTIONS = ("gate_up_proj", "down_proj")  # the names of the routed experts' two in a module
+
 
 class RouterWeights(NamedTuple):
     weight: Tensor  # [E, H]

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.kernels.pretend import card as card
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, when a test finds no GPU")

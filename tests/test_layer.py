@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from moe_layer import MoEError, MoELayer, RouterConfig
+from moe_layer import MoEError, MoELayer, RouterConfig, load_layer, quantize, save_layer
 from tests import oracle
 from tests.builders import (
     FULL,
@@ -15,6 +15,7 @@ from tests.builders import (
     constant_layer,
     make_config,
     make_layer,
+    make_routing,
     misaligned,
     poison,
     randn,
@@ -197,6 +198,57 @@ def test_a_replaced_part_is_called():
     assert torch.equal(layer(x), routed)
     layer.shared = nn.Identity()
     assert torch.equal(layer(x), routed + x)
+
+
+REPLACEMENTS = {
+    "another rule": ("router", {"router": RouterConfig(top_k=2, score="sigmoid", scale=3)}),
+    "more experts to choose from": ("router", {"num_experts": 32}),
+    "another activation": ("experts", {"activation": "geglu"}),
+    "weighted inputs": ("experts", {"weight_inputs": True}),
+    "another shared activation": ("shared", {"activation": "geglu"}),
+    "another shared expert": ("shared", {"shared_intermediate_size": 64, "shared_gate": False}),
+}
+
+
+@pytest.mark.parametrize("case", REPLACEMENTS)
+def test_a_part_from_another_layer_keeps_its_own_config(device, case, tmp_path):
+    (name, fields), layer, x = REPLACEMENTS[case], make_layer(device, **FULL), randn(5, HIDDEN, device=device)
+    before = layer(x)
+    setattr(layer, name, getattr(make_layer(device, **FULL | fields), name))
+    expected = layer.experts(x, *layer.router(x)) + layer.shared(x)
+    assert_tokens_close(layer(x), expected)
+    assert oracle.token_errors(before, expected).median() > 0.02
+    assert oracle.token_errors(quantize(layer, "fp8_block")(x), expected).median() < 0.1
+    if case in ("another rule", "weighted inputs", "another shared expert"):
+        save_layer(layer, tmp_path / "layer")
+        assert torch.equal(load_layer(tmp_path / "layer", device=device)(x), layer(x))
+    else:
+        with pytest.raises(MoEError, match="cannot describe"):
+            save_layer(layer, tmp_path / "layer")
+
+
+def test_a_new_config_reaches_every_part(device):
+    layer, x, rule = make_layer(device), randn(5, HIDDEN, device=device), RouterConfig(top_k=2)
+    layer(x)
+    layer.config = make_config(router=rule)
+    assert layer.config.router == rule and layer.router(x)[0].shape == (5, 2)
+    assert torch.equal(layer(x), make_layer(device, router=rule)(x))
+
+
+def test_a_patched_class_is_called(monkeypatch):
+    layer, x = make_layer("cpu"), randn(5, HIDDEN, device="cpu")
+    replayed = make_routing(5, "cpu")
+    monkeypatch.setattr(type(layer.router), "forward", lambda self, x: replayed)
+    assert torch.equal(layer(x), layer.experts(x, *replayed))
+
+
+def test_backward_hooks_run():
+    layer, x, seen = make_layer("cpu"), randn(5, HIDDEN, device="cpu").requires_grad_(), []
+    for register in (layer.experts.register_full_backward_hook, nn.modules.module.register_module_full_backward_hook):
+        seen.clear()
+        with register(lambda module, *_: seen.append(module)):
+            layer(x).sum().backward()
+        assert layer.experts in seen
 
 
 @pytest.mark.parametrize("tokens", [3, 700])

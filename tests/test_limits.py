@@ -1,11 +1,13 @@
 """The limits that docs/api.md states: at each one the layer works, and past it there is an error of ours."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
-from moe_layer import MoEError, MoELayer, RouterConfig, ops
+from moe_layer import MoEError, MoELayer, RouterConfig, ops, quantize
 from tests import oracle
-from tests.builders import HIDDEN, make_config, make_layer, make_routing, poison, randn
+from tests.builders import FULL, HIDDEN, make_config, make_layer, make_routing, poison, randn
 from tests.formats.cases import expected_at_once
 
 MOST_EXPERTS = 4096
@@ -59,3 +61,31 @@ PAST = {
 def test_past_a_limit(message):
     with pytest.raises(MoEError, match=message):
         PAST[message]()
+
+
+def peak_bytes(call):
+    """The most that the call's own CPU tensors hold at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        result = call()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns()))), result
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, FULL, {"weight_inputs": True}, {"activation": "geglu", "intermediate_size": 384}, {"format": "fp8_block"}],
+    ids=["plain", "full", "weighted inputs", "wide", "fp8"],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_plain_path_keeps_under_the_scratch_cap(monkeypatch, dtype, fields):
+    layer = make_layer("cpu", dtype, **{name: value for name, value in fields.items() if name != "format"})
+    layer = quantize(layer, fields["format"]) if "format" in fields else layer
+    x, routing = randn(3001, HIDDEN, device="cpu", dtype=dtype), make_routing(3001, "cpu")
+    calls = [lambda: layer(x), lambda: layer.experts(x, *routing), *([lambda: layer.shared(x)] if layer.shared else [])]
+    for call in calls:
+        monkeypatch.delenv("MOE_LAYER_SCRATCH_MIB", raising=False)
+        uncapped, whole = peak_bytes(call)
+        monkeypatch.setenv("MOE_LAYER_SCRATCH_MIB", "2")
+        capped, y = peak_bytes(call)
+        assert capped <= y.nbytes + 2 * 2**20 < uncapped
+        assert oracle.token_errors(y, whole).quantile(0.99) <= oracle.TOLERANCE  # a near-tie may go the other way

@@ -11,8 +11,8 @@ from moe_layer.errors import InputError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device, chunks
 from moe_layer.layer.parts import Experts
-from moe_layer.torch_internals import Stateful, buffers
-from moe_layer.weights import ExpertWeights, blank_projections
+from moe_layer.torch_internals import Stateful, buffers, with_buffers
+from moe_layer.weights import PROJECTIONS, ExpertWeights, blank_projections
 
 # A state dict says, for each expert, which order of the kernels' its data is in. One that does not say has order 1.
 ORDER_KEY, _ORDER = "packed_order", 1
@@ -37,6 +37,14 @@ class PackedBuffers(Stateful):
         if probe.dtype is not torch.uint8:  # Module.type() casts integers too
             return tensor.to(probe.device)
         return convert(tensor.view(torch.uint8)).view(tensor.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As bytes, since torch cannot unpickle 8-bit floats."""
+        return with_buffers(self, {name: buffers(self)[name].view(torch.uint8) for name in PROJECTIONS})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        buffers(self).update({name: buffers(self)[name].view(self.format.data_dtype) for name in PROJECTIONS})
 
     def _also_saved(self) -> dict[str, Tensor]:
         data = buffers(self)["down_proj"]

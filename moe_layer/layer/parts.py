@@ -13,7 +13,7 @@ from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device
 from moe_layer.ops import checks, fused
 from moe_layer.torch_internals import Stateful, members
-from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import PROJECTIONS, ExpertWeights, RouterWeights, SharedWeights
 
 
 class Part(Stateful):
@@ -136,7 +136,7 @@ class Experts(Part):
         return ExpertWeights(Projection(gate_up, None, None, first, None, halves), Projection(down, None, None, second))
 
     def _projections(self) -> dict[str, Projection]:
-        return dict(zip(("gate_up_proj", "down_proj"), self._weights(), strict=True))
+        return dict(zip(PROJECTIONS, self._weights(), strict=True))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the experts `ids` [T, k] for x [..., H]. An id outside [0, E) is skipped."""
@@ -180,8 +180,9 @@ def select_experts(experts: Experts, held: range) -> Experts:
 
     Every tensor of the routed experts, in every weight format, has the expert as its first axis.
     """
-    selected: dict[int, object] = {}
-    for tensor in (*experts.parameters(), *experts.buffers()):
+    selected = copy.copy(experts)
+    vars(selected).update({name: copy.copy(value) for name, value in vars(experts).items() if isinstance(value, dict)})
+    for name, tensor in (*experts.named_parameters(), *experts.named_buffers()):
         part = tensor.detach()[held.start : held.stop].clone()
-        selected[id(tensor)] = nn.Parameter(part, requires_grad=False) if isinstance(tensor, nn.Parameter) else part
-    return copy.deepcopy(experts, selected)  # takes these in place of the whole tensors
+        setattr(selected, name, nn.Parameter(part, requires_grad=False) if isinstance(tensor, nn.Parameter) else part)
+    return selected

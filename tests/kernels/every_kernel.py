@@ -14,7 +14,7 @@ from moe_layer.compat import transformer_engine
 from moe_layer.formats import FORMATS
 from moe_layer.kernels import planner
 from tests.builders import EXPERTS, FULL, make_layer, make_routing, randn, transposed
-from tests.kernels.test_variants import forget_plans
+from tests.kernels.pretend import forget_plans
 
 HIDDEN = 640  # deep enough to go round the ring of stages
 

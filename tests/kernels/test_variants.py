@@ -5,7 +5,6 @@ import torch
 
 from moe_layer import quantize
 from moe_layer.formats import FORMATS
-from moe_layer.kernels import layer as launcher
 from moe_layer.kernels import planner, tiled
 from moe_layer.kernels.device import device_at
 from moe_layer.kernels.gemms import locate, locate_experts
@@ -14,6 +13,7 @@ from moe_layer.kernels.packing import DENSE, launch_quantize, packing_of
 from tests import oracle
 from tests.builders import make_layer, make_routing, poison, randn
 from tests.formats import cases
+from tests.kernels.pretend import forget_plans
 
 pytestmark = pytest.mark.gpu
 
@@ -21,12 +21,6 @@ pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 896, "intermediate_size": 384, "num_experts": 24, "expert_bias": True}
 # Each width of tile, both sides of each limit, and one expert with several bands of tiles.
 COUNTS = [0, 1, 8, 9, 17, 40, 49, 65, 81, 100, 0, 113, 129, 145, 160, 161, 177, 192, 193, 257, 320, 321, 385, 3100]
-
-
-def forget_plans():
-    for cached in (planner.plan_tile, launcher._plan, launcher._prepare):
-        cached.cache_clear()
-    launcher._remembered.clear()
 
 
 @pytest.fixture

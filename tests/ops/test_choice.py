@@ -5,10 +5,10 @@ import warnings
 import pytest
 import torch
 
-from moe_layer import MoEError
+from moe_layer import MoEError, ops
 from moe_layer.ops import choice
 from tests import oracle
-from tests.builders import make_layer, randn
+from tests.builders import EXPERTS, FULL, HIDDEN, PLAIN_ROUTER, make_layer, randn
 from tests.oracle import assert_tokens_close
 
 UNCOVERED = {
@@ -71,3 +71,27 @@ def test_the_plain_path_refuses_to_be_captured(lenient):
     layer, x = layer_and_input("cuda", "float32")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(MoEError, match="cannot be captured"):
         layer(x + 1)
+
+
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_a_gpu_older_than_sm_80_takes_the_plain_path_in_every_stage(request, lenient, monkeypatch, tokens):
+    layer, x = make_layer("cpu", **FULL), randn(tokens, HIDDEN, device="cpu")
+    ids, weights = layer.router(x)
+    offsets, _, rows = ops.dispatch(ids, EXPERTS)
+    calls = [
+        lambda: layer(x),
+        lambda: layer.router(x),
+        lambda: layer.experts(x, ids, weights),
+        lambda: layer.shared(x),
+        lambda: ops.route(x, PLAIN_ROUTER),
+        lambda: ops.dispatch(ids, EXPERTS),
+        lambda: ops.grouped_gemm(x, layer.experts.gate_up_proj, offsets),
+        lambda: ops.combine(x, rows, weights),
+    ]
+    expected, card = [call() for call in calls], request.getfixturevalue("card")
+    card.major, card.minor, card.name = 7, 5, "T4"
+    for call, result in zip(calls, expected, strict=True):
+        monkeypatch.setattr(choice, "_warned", set())
+        with pytest.warns(RuntimeWarning, match="8.0 or later, and T4 is not"):
+            torch.testing.assert_close(call(), result, rtol=0, atol=0)
+    assert not card.launches

@@ -1,0 +1,166 @@
+"""A repeated decode call skips the checks and the planner, so whatever changes between two calls must be noticed.
+
+Only a launcher remembers calls. So results are checked on a GPU, and what is launched on a pretended one.
+"""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_layer import MoEError, quantize
+from moe_layer.formats import FORMATS, Int4
+from moe_layer.ops import checks
+from tests import oracle
+from tests.builders import FULL, HIDDEN, make_layer, make_routing, misaligned, randn, strided, transposed
+from tests.kernels.pretend import forget_plans
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def repeated(card, monkeypatch):
+    """Tells whether a call skips the checks."""
+    checked, check = [], checks.experts
+    monkeypatch.setattr(checks, "experts", lambda *args: checked.append(None) or check(*args))
+
+    def repeated(call, *args):
+        checked.clear()
+        call(*args)
+        return not checked
+
+    return repeated
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS])
+def test_a_repeated_call_launches_the_same_on_its_own_tensors(card, repeated, monkeypatch, format):
+    layer = make_layer("cpu", **FULL, intermediate_size=128)
+    layer = quantize(layer, format) if format else layer
+    scratch, y = torch.empty(2**23, dtype=torch.bfloat16), torch.empty(3, HIDDEN, dtype=torch.bfloat16)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda self, size: scratch[:size] if type(size) is int else y)
+    monkeypatch.setattr(torch, "empty_like", lambda x: y)
+    old, new = ((randn(3, HIDDEN, device="cpu"), *make_routing(3, "cpu")) for _ in range(2))
+    for call in (lambda x, *_: layer(x), layer.experts):
+        assert not repeated(call, *old)
+        card.launches.clear()
+        assert repeated(call, *new)
+        remembered, card.launches = card.launches, []
+        forget_plans()
+        assert not repeated(call, *new)
+        assert remembered == card.launches and "moe_stream_gemms" in dict(remembered)
+
+
+@pytest.mark.parametrize("format", [None, Int4(group_size=32, zero_points=True)], ids=["dense", "int4"])
+def test_a_call_is_not_repeated_once_any_weight_has_moved(repeated, format):
+    layer, x, kept = make_layer("cpu", **FULL), randn(3, HIDDEN, device="cpu"), []
+    layer = quantize(layer, format) if format else layer
+    for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+        kept.append(tensor.data)
+        layer(x)
+        tensor.data = tensor.data.clone()
+        assert [repeated(layer, x) for _ in range(2)] == [False, True], name
+
+
+def test_a_call_is_not_repeated_after_any_other_change(repeated):
+    layer, x, (ids, weights) = make_layer("cpu", **FULL), randn(4, HIDDEN, device="cpu"), make_routing(4, "cpu")
+    assert [repeated(layer, each) for each in (x, x.clone(), x.view(2, 2, HIDDEN), x[:3])] == [False, True, True, False]
+    for view in (strided(x, 0, 8), misaligned(x), x.clone().requires_grad_()):
+        assert not any(repeated(layer, view) for _ in range(2))
+    assert [repeated(layer.experts, x, ids, weights) for _ in range(2)] == [False, True]
+    for routing in ((ids.long(), weights), (ids, weights.half()), (ids[:, :2].clone(), weights[:, :2].clone())):
+        assert not repeated(layer.experts, x, *routing)
+    for routing in ((spaced(ids), weights), (ids, weights.double())):
+        assert not any(repeated(layer.experts, x, *routing) for _ in range(2))
+
+    down, rule = layer.experts.down_proj, replace(layer.config.router, scale=3)
+    for change in (
+        lambda: setattr(layer, "config", replace(layer.config, router=rule)),
+        lambda: setattr(layer, "config", replace(layer.config, activation="geglu")),
+        lambda: setattr(down, "data", down.data.as_strided(down.shape, transposed(down).stride())),
+    ):
+        change()
+        assert [repeated(layer, x) for _ in range(2)] == [False, True]
+    layer.batch_invariant = True
+    assert not repeated(layer, x)
+    layer.batch_invariant = False
+    assert not repeated(layer.requires_grad_(), x)
+    for name in ("router.selection_bias", "experts.down_proj_bias", "shared.gate"):  # which a launcher then copies
+        layer = make_layer("cpu", **FULL)
+        tensor = layer.state_dict(keep_vars=True)[name]
+        tensor.data = spaced(tensor.data)
+        assert not any(repeated(layer, x) for _ in range(3)), name
+
+
+def spaced(tensor):
+    """The same values, in every other element of the last dimension."""
+    return tensor.repeat_interleave(2, -1)[..., ::2]
+
+
+def assert_right(layer, x):
+    rows = x.reshape(-1, HIDDEN)
+    y = layer(x)
+    assert y.shape == x.shape
+    oracle.assert_tokens_close(y.reshape(-1, HIDDEN), oracle.layer(layer, rows, *layer.router(rows)))
+
+
+@pytest.mark.gpu
+def test_a_second_call_is_not_checked_again_and_gives_the_same_bits(monkeypatch):
+    layer = make_layer("cuda", **FULL)
+    x, routing = randn(1, 3, HIDDEN, device="cuda"), make_routing(3, "cuda")
+    expected = layer(x), layer.experts(x, *routing)
+    monkeypatch.setattr(checks, "experts", None)
+    assert torch.equal(layer(x.clone()), expected[0])
+    assert torch.equal(layer.experts(x.clone(), *copy.deepcopy(routing)), expected[1])
+
+
+@pytest.mark.parametrize("view", [torch.clone, spaced], ids=["dense", "copied at each call"])
+def test_each_weight_may_change_in_place_or_move(device, view):
+    layer, x = make_layer(device, **FULL), randn(3, HIDDEN, device=device)
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        assert_right(layer, x)
+        tensor.data = (torch.clone if name.endswith("proj") else view)(tensor.data.flip(0))
+        assert_right(layer, x)
+        tensor.data.neg_()
+    assert_right(layer, x)
+
+
+def test_the_same_memory_may_be_read_in_another_order(device):
+    layer, x = make_layer(device), randn(3, HIDDEN, device=device)
+    assert_right(layer, x)
+    down = layer.experts.down_proj
+    down.data = down.data.as_strided(down.shape, transposed(down).stride())
+    assert_right(layer, x)
+
+
+def test_inputs_may_change_their_layout_and_dtype(device):
+    layer, x = make_layer(device, **FULL), randn(6, HIDDEN, device=device)
+    for view in (x, x.view(2, 3, HIDDEN), strided(x, 1e4, 8), misaligned(x), transposed(x), x[0], x):
+        assert_right(layer, view)
+    ids, weights = make_routing(6, device)
+    weights = weights.bfloat16().float()
+    expected = layer.experts(x, ids, weights)
+    for routing in ((ids.long(), weights), (ids, weights.bfloat16()), (ids, weights.double()), (spaced(ids), weights)):
+        assert all(torch.equal(layer.experts(x, *routing), expected) for _ in range(2))
+
+
+def test_bad_input_is_refused_after_a_good_call(device):
+    layer, x, (ids, weights) = make_layer(device), randn(3, HIDDEN, device=device), make_routing(3, device)
+    layer(x), layer.experts(x, ids, weights)
+    for bad in (x.half(), x.view(6, -1), x[0, 0], None):
+        with pytest.raises(MoEError):
+            layer(bad)
+    for bad in ((ids[:2], weights[:2]), (ids.float(), weights), (ids, None), (ids.to("meta"), weights)):
+        with pytest.raises(MoEError):
+            layer.experts(x, *bad)
+
+
+def test_a_gradient_is_not_lost_after_a_call_without_one(device):
+    layer, x = make_layer(device), randn(3, HIDDEN, device=device)
+    assert not layer(x).requires_grad
+    assert layer(x.clone().requires_grad_()).requires_grad
+    layer.experts.down_proj.requires_grad_()
+    assert layer(x).requires_grad
