@@ -38,16 +38,11 @@ def run(model: str, device: str, dtype: torch.dtype, tokens: list[int]) -> None:
 
 def seconds(call: Callable[[], object], device: torch.device, budget: float = 0.5) -> float:
     """The median wall time of a call that has run before, over as many runs as fit the budget, and at least one."""
-    times: list[float] = []
+    times, wait = list[float](), torch.get_device_module(device).synchronize
     while sum(times) < budget and len(times) < 200:
-        _wait(device)
+        wait(device)
         start = time.perf_counter()
         call()
-        _wait(device)
+        wait(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -2,11 +2,12 @@
 
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+
+from tqdm import tqdm
 
 from moe_layer import settings
 from moe_layer.errors import KernelError, MoEError
@@ -58,21 +59,15 @@ def describe() -> dict[str, str]:
 
 
 def in_parallel(specs: Sequence[KernelSpec], job: Callable[[KernelSpec], None]) -> None:
-    """Runs a compile job for each spec, with a progress line on stderr. The first failure cancels those not begun."""
+    """Runs a compile job for each spec, with a progress bar on stderr. The first failure cancels those not begun."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    start = time.monotonic()
     label = f"moe_layer: compiling {len(specs)} kernel{'s' * (len(specs) != 1)}"
-    terminal = sys.stderr is not None and sys.stderr.isatty()
     pool = ThreadPoolExecutor(min(cores, _MAX_THREADS), "moe_layer-compile")
-    _say(f"{label} ...")
     try:
-        for done, future in enumerate(as_completed([pool.submit(job, spec) for spec in specs]), 1):
+        futures = as_completed([pool.submit(job, spec) for spec in specs])
+        for future in tqdm(futures, label, len(specs), unit="kernel", disable=sys.stderr is None):
             future.result()
-            if terminal:
-                _say(f"\r{label} ... {done}/{len(specs)}")
-        _say(f" done in {time.monotonic() - start:.1f} s")
     finally:
-        _say("\n")
         pool.shutdown(cancel_futures=True)
 
 
@@ -130,8 +125,3 @@ def _forbidden(specs: list[KernelSpec]) -> KernelError:
         f"({settings.prebuilt_folder() or 'not set'}) nor the cache ({settings.cache_folder()}) holds an intact "
         f"{names}. Build them for this model, dtype and version of moe_layer, with `moe-layer build` or CMake."
     )
-
-
-def _say(text: str) -> None:
-    if sys.stderr is not None:
-        print(text, end="", file=sys.stderr, flush=True)

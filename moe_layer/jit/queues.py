@@ -3,12 +3,23 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from moe_layer.jit.launch import Kernel, checked, driver, is_current, setting_up
 
+Enqueue = Callable[["Queue", Sequence[int]], None]
 _MAX_ARGUMENT_BYTES = 4096
 _thread = threading.local()
+
+
+class Ready(NamedTuple):
+    """A launch whose arguments are packed."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: bytes
 
 
 class _Launch:
@@ -17,6 +28,7 @@ class _Launch:
     def __init__(self, size: int) -> None:
         self.cuda = cuda = driver()
         self.words = (ctypes.c_uint64 * -(-size // 8))()
+        self.bytes = memoryview(self.words).cast("B")
         self.pointers = ctypes.c_void_p(ctypes.addressof(self.words))
         self.arguments = ctypes.addressof(self.pointers)
         overlap = cuda.CUlaunchAttribute()
@@ -27,15 +39,12 @@ class _Launch:
         config.attrs = [overlap]
         self.stream = 0
 
-    def fill(
-        self, device: int, kernel: Kernel, blocks: int, fields: dict[str, object], threads: int, shared_bytes: int
-    ) -> None:
-        ctypes.memmove(self.words, kernel.arguments(**fields), kernel.arguments.size)
-        self.name, self.function, config = kernel.spec.name, kernel.load(device), self.config
-        config.gridDimX = blocks
-        config.blockDimX = threads or kernel.threads
-        config.sharedMemBytes = shared_bytes or kernel.shared_bytes
-        config.numAttrs = kernel.overlaps
+    def fill(self, device: int, ready: Ready) -> Self:
+        config = self.config
+        kernel, config.gridDimX, config.blockDimX, config.sharedMemBytes, arguments = ready
+        self.bytes[: len(arguments)] = arguments
+        self.name, self.function, config.numAttrs = kernel.spec.name, kernel.load(device), kernel.overlaps
+        return self
 
     def start(self, stream: int) -> None:
         if stream != self.stream:
@@ -63,22 +72,24 @@ class Queue:
 
     def launch(self, kernel: Kernel, blocks: int, threads: int = 0, shared_bytes: int = 0, **fields: object) -> None:
         """`fields` are the kernel's arguments. `threads` and `shared_bytes` may lower its own."""
-        try:
-            launch = _thread.launch
-        except AttributeError:
-            launch = _thread.launch = _Launch(_MAX_ARGUMENT_BYTES)
-        launch.fill(self.device, kernel, blocks, fields, threads, shared_bytes)
-        _start((launch,), self.device, self.stream)
+        threads, shared_bytes = threads or kernel.threads, shared_bytes or kernel.shared_bytes
+        self.submit(Ready(kernel, blocks, threads, shared_bytes, kernel.arguments.pack(**fields)))
+
+    def submit(self, ready: Ready) -> None:
+        if not hasattr(_thread, "launch"):
+            _thread.launch = _Launch(_MAX_ARGUMENT_BYTES)
+        _start((_thread.launch.fill(self.device, ready),), self.device, self.stream)
 
 
-class _Recorder(Queue):
-    def __init__(self, device: int) -> None:
-        super().__init__(device, 0)
-        self.launches: list[_Launch] = []
+class Listing(Queue):
+    """The launches of `enqueue(queue, addresses)`, which are not made."""
 
-    def launch(self, kernel: Kernel, blocks: int, threads: int = 0, shared_bytes: int = 0, **fields: object) -> None:
-        self.launches.append(_Launch(kernel.arguments.size))
-        self.launches[-1].fill(self.device, kernel, blocks, fields, threads, shared_bytes)
+    def __init__(self, device: int, enqueue: Enqueue, addresses: Sequence[int]) -> None:
+        self.device, self.launches = device, list[Ready]()
+        enqueue(self, addresses)
+
+    def submit(self, ready: Ready) -> None:
+        self.launches.append(ready)
 
 
 class Recording:
@@ -90,14 +101,15 @@ class Recording:
 
     _STEP = 2**48
 
-    def __init__(self, device: int, count: int, enqueue: Callable[[Queue, Sequence[int]], None]) -> None:
-        first, second = _Recorder(device), _Recorder(device)
-        enqueue(first, [self._STEP] * count)
-        enqueue(second, [self._STEP * (2 + i) for i in range(count)])
-        self._device, self._launches, self._lock = device, first.launches, threading.Lock()
+    def __init__(self, device: int, count: int, enqueue: Enqueue) -> None:
+        first, second = (
+            [_Launch(len(ready.arguments)).fill(device, ready) for ready in Listing(device, enqueue, places).launches]
+            for places in ([self._STEP] * count, [self._STEP * (2 + i) for i in range(count)])
+        )
+        self._device, self._launches, self._lock = device, first, threading.Lock()
         self._patches: list[tuple[Any, int, int, int]] = [
             (launch.words, at, (after - before) // self._STEP - 1, before - self._STEP)
-            for launch, moved in zip(first.launches, second.launches, strict=True)
+            for launch, moved in zip(first, second, strict=True)
             for at, (before, after) in enumerate(zip(launch.words, moved.words, strict=True))
             if before != after
         ]

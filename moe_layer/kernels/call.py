@@ -87,7 +87,7 @@ def _launch_experts(
         return
     launch_dispatch(
         queue, slots, experts, **ids, divisor=shape.top_k, block_counts=at.block_counts, offsets=at.offsets,
-        sources=at.sources, rows=at.rows, counters=COUNTERS(data=at.counters, size=len(plan.tiles)),
+        sources=at.sources, rows=at.rows, counters=COUNTERS.pack(data=at.counters, size=len(plan.tiles)),
     )  # fmt: skip
     for i, bank, offsets, sources in ((0, routed, at.offsets, at.sources), (2, shared, 0, 0)):
         if bank is not None:
@@ -106,12 +106,12 @@ def enqueue(call: Call, plan: LayerPlan, offsets: Scratch, queue: Queue, address
 
     if isinstance(routing, Given):
         ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
-        rule = RULE_ARGS(tokens=tokens)
+        rule = RULE_ARGS.pack(tokens=tokens)
     else:
         ids, weights = {"ids": at.ids, "ids_dtype": _INT32}, (at.weights, _FLOAT32)
         config, selection_bias, linear, dtype = routing
         if linear is not None or gate:
-            results = {"logits": at.logits, "gate_logits": at.gate_logits, "counters": COUNTERS(**counters)}
+            results = {"logits": at.logits, "gate_logits": at.gate_logits, "counters": COUNTERS.pack(**counters)}
             launch_logits(queue, x, hidden, call.dtype, linear, gate, **results)
         logits = first if linear is None else at.logits
         rule = rule_args(

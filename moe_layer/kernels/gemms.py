@@ -64,7 +64,7 @@ class Gemm(NamedTuple):
 
 def tuning(weight_policy: int, activation: Activation | None) -> bytes:
     values = {} if activation is None else {"limit": activation.limit or 0.0, "slope": activation.slope or 0.0}
-    return TUNING(weight_policy=weight_policy, activation=_ACTIVATION(**values))
+    return TUNING.pack(weight_policy=weight_policy, activation=_ACTIVATION.pack(**values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class Addresses:
 
     def arguments(self, slabs: int, source: Matrix, out: int, op: int = 0) -> bytes:
         (start, rows, stride), (scales, zeros, bias) = source, self.others
-        return GEMM(
+        return GEMM.pack(
             weight=self.maps[slabs], scales=scales, zeros=zeros, bias=bias, columns=self.gemm.columns,
             depth=self.gemm.depth, input=start, in_rows=rows, in_stride=stride, out=out, op=op,
         )  # fmt: skip
@@ -148,8 +148,10 @@ def _locate(
                 f"16-byte boundaries; these have strides {strides} and start {start % 16} bytes past one"
             )
         if not hopper:
-            plain = _PLAIN_MAP(data=start, expert_stride=steps[1], row_stride=steps[0], bytes=sizes[0], rows=sizes[1])
-            return TENSOR_MAP(plain=plain)
+            plain = _PLAIN_MAP.pack(
+                data=start, expert_stride=steps[1], row_stride=steps[0], bytes=sizes[0], rows=sizes[1]
+            )
+            return TENSOR_MAP.pack(plain=plain)
         return tensor_map(index, start, sizes, steps, (box_bytes, BLOCK_ROWS, 1))
 
     def describe_both(box_bytes: int) -> bytes:

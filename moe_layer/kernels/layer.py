@@ -15,7 +15,7 @@ from torch import Tensor
 from moe_layer import jit
 from moe_layer.config import Activation, MoEConfig, RouterConfig
 from moe_layer.formats import Format
-from moe_layer.jit.queues import Recording
+from moe_layer.jit.queues import Listing, Ready, Recording
 from moe_layer.kernels import layer_plan, planner
 from moe_layer.kernels.call import ADDRESSES, Call, Given, Routed, enqueue
 from moe_layer.kernels.combining import slot_weights
@@ -29,7 +29,7 @@ from moe_layer.torch_internals import current_stream
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
 
 _MOST_CALLS = 4096
-_SETTINGS = {type(None), bool, int, Activation, RouterConfig}  # quicker to rule out than by `isinstance`
+_SETTINGS = {bool, int, Activation, RouterConfig}  # quicker to rule out than by `isinstance`
 _remembered: dict[Hashable, tuple[Recording, int, int]] = {}  # with the scratch's length and the device's index
 
 
@@ -52,6 +52,11 @@ def _prepare(call: Call) -> tuple[LayerPlan, Scratch, Recording | None]:
     return plan, scratch, recording
 
 
+@lru_cache(maxsize=1024)  # a loop's allocations tend to come back to the same addresses
+def _listed(call: Call, addresses: tuple[int, ...]) -> list[Ready]:
+    return Listing(call.device, partial(enqueue, call, *_prepare(call)[:2]), addresses).launches
+
+
 def _key(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Hashable | None:
     """What identifies a call, if it could be repeated. `inputs` may move between calls; x [..., H] is the first."""
     x, grad = inputs[0], torch.is_grad_enabled()
@@ -65,7 +70,7 @@ def _key(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Hashable | None
                 return None
             parts += tensor is x or tensor.shape, tensor.dtype, tensor.get_device()
         for value in others:
-            if type(value) in _SETTINGS or not isinstance(value, Tensor):
+            if value is None or type(value) in _SETTINGS or not isinstance(value, Tensor):
                 parts.append(value)
             elif grad and value.requires_grad:
                 return None
@@ -90,11 +95,14 @@ def repeat(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Tensor | None
 
 def _run(call: Call, x: Tensor, y: Tensor, given: tuple[int, int], key: Callable[[], Hashable] | None) -> None:
     """`key` gives the one to remember the call by. It is None if the call does more than launch kernels."""
-    plan, offsets, recording = _prepare(call)
+    _, offsets, recording = _prepare(call)
     scratch = x.new_empty(offsets.size // 2)
     addresses = (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), *given)
     if recording is None:
-        return enqueue(call, plan, offsets, current_queue(call.device), addresses)
+        queue = current_queue(call.device)
+        for ready in _listed(call, addresses):
+            queue.submit(ready)
+        return
     recording.repeat(current_stream(call.device), addresses)
     if key is not None and (found := key()) is not None:
         if len(_remembered) >= _MOST_CALLS:

@@ -62,7 +62,7 @@ def rule_constants(config: RouterConfig, experts: int) -> Constants:
 
 
 def rule_args(config: RouterConfig, **fields: int) -> bytes:
-    return RULE_ARGS(scale=config.scale, epsilon=config.epsilon, **fields)
+    return RULE_ARGS.pack(scale=config.scale, epsilon=config.epsilon, **fields)
 
 
 def rule_on(logits: Tensor, config: RouterConfig, selection_bias: Tensor | None) -> bytes:

@@ -31,7 +31,7 @@ def _head_start(plan: StreamPlan, bank: Bank | None) -> bytes:
         return b""
     share, weights = size // plan.blocks // 128 * 128, bank.gate_up
     slots = round(plan.head_start / size) if share else 0
-    return HEAD_START(weights=weights.start, expert_stride=weights.expert_bytes, slots=slots, bytes=share)
+    return HEAD_START.pack(weights=weights.start, expert_stride=weights.expert_bytes, slots=slots, bytes=share)
 
 
 def launch_stream(

@@ -73,17 +73,11 @@ class Variant(NamedTuple):
 
 
 def _define(
-    template: str,
-    header: str,
-    arguments: Struct,
-    variant: Variant,
-    ops: tuple[Op, ...],
-    packing: Packing,
-    dtype: torch.dtype,
-    device: Device,
-    extra: Constants,
-    extra_bytes: int,
+    variant: Variant, ops: tuple[Op, ...], packing: Packing, dtype: torch.dtype, device: Device, stream: Constants
 ) -> Kernel:
+    """`stream` holds the constants that the stream kernel alone has. Without any, this is the tile kernel."""
+    template, header = ("StreamGemms", "gemm/stream.cuh") if stream else ("TileGemm", "gemm/tile.cuh")
+    arguments, extra_bytes = (_STREAM_ARGS, STREAM_BYTES) if stream else (_TILE_ARGS, 0)
     stages = variant.stages(packing, device.shared_bytes - extra_bytes)
     constants = {
         "Element": ELEMENTS[dtype],
@@ -99,7 +93,7 @@ def _define(
         "kGather": variant.gather,
         "kClaimLead": variant.claim_lead,
         "kPaced": device.hopper and variant.claim_lead < 0,
-        **extra,
+        **stream,
     }
     threads = 128 * (1 + variant.consumers)
     return define(
@@ -113,7 +107,7 @@ def _define(
 
 @cache
 def tile_kernel(variant: Variant, op: Op, packing: Packing, dtype: torch.dtype, device: Device) -> Kernel:
-    return _define("TileGemm", "gemm/tile.cuh", _TILE_ARGS, variant, (op,), packing, dtype, device, {}, 0)
+    return _define(variant, (op,), packing, dtype, device, {})
 
 
 @cache
@@ -127,8 +121,7 @@ def stream_kernel(
 ) -> Kernel:
     """`router` is the rule and the number of experts, if the kernel routes."""
     extra: Constants = {"kMaxSlots": STREAM_SLOTS, "Router": "void" if router is None else rule_constants(*router)}
-    kernel = "StreamGemms", "gemm/stream.cuh", _STREAM_ARGS
-    return _define(*kernel, variant, ops, packing, dtype, device, extra, STREAM_BYTES)
+    return _define(variant, ops, packing, dtype, device, extra)
 
 
 @cache

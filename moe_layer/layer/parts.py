@@ -13,7 +13,7 @@ from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device
 from moe_layer.ops import checks, fused
 from moe_layer.torch_internals import Stateful, members
-from moe_layer.weights import PROJECTIONS, ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import PROJECTIONS, ExpertWeights, RouterWeights, SharedWeights, blank_projections
 
 
 class Part(Stateful):
@@ -47,9 +47,6 @@ class Part(Stateful):
 
     def _add_buffers(self, device: Device) -> None:
         pass
-
-    def _gate_up_width(self, intermediate: int) -> int:
-        return 2 * intermediate if self.activation.gated else intermediate
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -121,14 +118,9 @@ class Experts(Part):
         return self.down_proj.dtype
 
     def _shapes(self) -> dict[str, tuple[int, ...] | None]:
-        config = self.config
-        experts, hidden, width = config.num_experts, config.hidden_size, self._gate_up_width(config.intermediate_size)
-        return {
-            "gate_up_proj": (experts, width, hidden),
-            "down_proj": (experts, hidden, config.intermediate_size),
-            "gate_up_proj_bias": (experts, width) if config.expert_bias else None,
-            "down_proj_bias": (experts, hidden) if config.expert_bias else None,
-        }
+        shapes = {name: blank.shape for name, blank in blank_projections(self.config).items()}
+        biased = self.config.expert_bias
+        return {**shapes, **{f"{name}_bias": shape[:2] if biased else None for name, shape in shapes.items()}}
 
     def _weights(self) -> ExpertWeights:
         gate_up, down, first, second = members(self, "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
@@ -161,7 +153,7 @@ class SharedExpert(Part):
     def _shapes(self) -> dict[str, tuple[int, ...] | None]:
         hidden, intermediate = self.config.hidden_size, self.config.shared_intermediate_size
         return {
-            "gate_up_proj": (self._gate_up_width(intermediate), hidden),
+            "gate_up_proj": ((1 + self.activation.gated) * intermediate, hidden),
             "down_proj": (hidden, intermediate),
             "gate": (1, hidden) if self.config.shared_gate else None,
         }

@@ -18,10 +18,7 @@ R = TypeVar("R")
 
 def _needs_grad(values: Sequence[Any]) -> bool:
     for value in values:
-        if isinstance(value, Tensor):
-            if value.requires_grad:
-                return True
-        elif isinstance(value, tuple) and _needs_grad(value):
+        if _needs_grad(value) if isinstance(value, tuple) else getattr(value, "requires_grad", False):
             return True
     return False
 

@@ -13,7 +13,7 @@ from moe_layer.kernels.device import device_at
 
 
 def forget_plans():
-    for cached in (planner.plan_tile, layer._plan, layer._prepare):
+    for cached in (planner.plan_tile, layer._plan, layer._prepare, layer._listed):
         cached.cache_clear()
     layer._remembered.clear()
 

@@ -103,10 +103,10 @@ def test_a_formats_traits(format):
 
 def test_arguments_go_by_name():
     outer = Struct(("i", "flag?"), (COUNTERS, "pair[2]"), ("f", "scale"))
-    pair = COUNTERS(size=3, data=2**40) + COUNTERS(data=1, size=-1)
+    pair = COUNTERS.pack(size=3, data=2**40) + COUNTERS.pack(data=1, size=-1)
     assert pair.hex(" ", 8) == "0000000000010000 0300000000000000 0100000000000000 ffffffff00000000"
-    assert outer(scale=2.0, pair=pair) == bytes(8) + pair + bytes([0, 0, 0, 64, 0, 0, 0, 0])
-    with pytest.raises(TypeError, match="'size' is missing"):
-        COUNTERS(data=0)
-    with pytest.raises(TypeError, match="no argument 'sizes'"):
-        COUNTERS(data=0, size=1, sizes=1)
+    assert outer.pack(scale=2.0, pair=pair) == bytes(8) + pair + bytes([0, 0, 0, 64, 0, 0, 0, 0])
+    with pytest.raises(TypeError, match=r"missing .* 'size'"):
+        COUNTERS.pack(data=0)
+    with pytest.raises(TypeError, match=r"unexpected .* 'sizes'"):
+        COUNTERS.pack(data=0, size=1, sizes=1)
