@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from moe_layer import MoEError, RouterConfig
-from moe_layer.formats import FORMATS, Int4
+from moe_layer import MoEConfig, MoEError, RouterConfig
+from moe_layer.formats import FORMATS, Fp8Block, Int4
 from moe_layer.kernels import CARDS, H100, planner
 from moe_layer.kernels.layer_plan import count_pieces, kernels_for, plan_layer, scratch_for, shape_of
 from tests.builders import make_config
@@ -40,6 +40,28 @@ def test_every_plan_fits_its_card(arch):
             assert 0 < tile.tile_rows <= tile.variant.tokens and tile.tile_rows % tile.variant.token_step == 0
         for stream in plan.streams:
             assert tokens <= stream.variant.tokens and 0 < stream.shortest_part <= stream.longest_part
+
+
+# On an H100, the layer was measured to take about 8% longer, or more, with each other value of these.
+MEASURED = [
+    ("qwen3-30b", None, 4096, {"tokens": 160, "cluster": 2}),
+    ("qwen3-30b", Int4(), 512, {"tokens": 64}),
+    ("qwen3-30b", Int4(), 4096, {"tokens": 160}),
+    ("qwen3-next", Int4(), 512, {"tokens": 64}),
+    ("mixtral", None, 512, {"tokens": 160}),
+    ("mixtral", None, 4096, {"tokens": 160}),
+    ("mixtral", Int4(), 512, {"tokens": 160}),
+    ("mixtral", Fp8Block(), 512, {"cluster": 2}),
+    ("mixtral", Fp8Block(), 4096, {"cluster": 1}),
+]
+
+
+@pytest.mark.parametrize(("model", "format", "tokens", "wanted"), MEASURED, ids=str)
+def test_the_choices_that_matter(model, format, tokens, wanted):
+    config = MoEConfig.from_pretrained(model)
+    for tile in plan_layer(shape_of(config, torch.bfloat16, format), tokens, config.router, False, H100).tiles[:2]:
+        assert {name: getattr(tile.variant, name) for name in wanted} == wanted
+        assert tile.tile_rows == tile.variant.tokens
 
 
 def test_all_token_counts_share_a_few_kernels():
