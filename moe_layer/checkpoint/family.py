@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import tomllib
 from typing import Any
 
@@ -16,6 +17,23 @@ from moe_layer.errors import CheckpointError, ConfigError, UnsupportedError
 Table = dict[str, Any]
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MAX_WIDTH = 2**22  # far beyond any model, and small enough that no tensor's size in bytes overflows
+# By the key's ending. transformers builds a list or a module for each layer, expert or label before it reads a weight.
+_MOST = {
+    r"(?<!window_)layers|^n_layer|blocks|depth|dense_replace": 2**10,
+    r"experts|labels|heads": 2**16,
+    r"(hidden|intermediate|vocab)_size|head_dim": 2**28,
+}
+
+
+def check_sizes(values: Table, where: object) -> None:
+    """Refuses the config.json of any family if, at any depth, it has a size that no model has."""
+    entries = list(values.items())
+    for key, value in entries:
+        if isinstance(value, dict | list):
+            entries += value.items() if isinstance(value, dict) else ((key, entry) for entry in value)
+        for ending, most in _MOST.items() if isinstance(value, int) else ():
+            if value > most and re.search(f"({ending})$", key):
+                raise CheckpointError(f"{where}: {key} is {value}, but may be at most {most}.")
 
 
 def config_from_fields(fields: Any, where: object) -> MoEConfig:
@@ -67,6 +85,7 @@ class ModelConfig:
         self.prefixes: list[str] = self._family["prefixes"]
         self.num_layers: int = self._count("$num_hidden_layers")
         self.moe: MoEConfig = config_from_fields(self._resolve(self._recipe()), where)
+        check_sizes(outer, where)
 
     def layouts(self, layer: str) -> list[Layout]:
         """The ways in which the layer whose keys start with `layer` may be stored, the published one first."""

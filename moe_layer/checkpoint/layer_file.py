@@ -6,16 +6,19 @@ docs/checkpoints.md specifies it. Files of version 1 must load in every later re
 import dataclasses
 import json
 import re
+import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from moe_layer import formats
 from moe_layer.checkpoint.family import DTYPES, config_from_fields
+from moe_layer.checkpoint.fingerprint import Fingerprint
 from moe_layer.checkpoint.layout import Layout, parameter_shapes
 from moe_layer.checkpoint.schemes import Plain
-from moe_layer.checkpoint.source import PathLike, as_path, is_json, parse_json
-from moe_layer.checkpoint.tensors import TensorFile
+from moe_layer.checkpoint.source import PathLike, Source, as_path, is_json, parse_json
+from moe_layer.checkpoint.tensors import TensorFile, weights_names
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, ConfigError
 from moe_layer.formats import Format
@@ -23,6 +26,8 @@ from moe_layer.formats import Format
 VERSION = 1
 _ENTRY = "moe_layer"  # a single entry, as safetensors writes several in a random order
 _DENSE = {"name": "dense"}
+_OPTIONAL = ("checksums", "fingerprint", "pack_id")
+_GUARDED = ("version", "config", "dtype", "weight_format", "layer_index", *_OPTIONAL)
 _LAYER_FILE = re.compile(r"layer-([0-9]{5})\.safetensors")
 
 
@@ -34,6 +39,9 @@ class Description:
     dtype: torch.dtype  # of the layer's input and output
     layer_index: int | None = None  # in the model that it came from
     format: Format | None = None  # of the routed experts
+    checksums: dict[str, list[int]] | None = None  # of each tensor; of each expert in it, if it is the routed experts'
+    fingerprint: Fingerprint | None = None  # of the layer in the checkpoint that it was packed from
+    pack_id: int | None = None  # the same in all files that were packed from one source with the same options
 
     def metadata(self) -> dict[str, str]:
         fields = {
@@ -42,8 +50,9 @@ class Description:
             "dtype": str(self.dtype).removeprefix("torch."),
             "weight_format": _DENSE if self.format is None else self.format.to_dict(),
             "layer_index": self.layer_index,
+            **{name: getattr(self, name) for name in _OPTIONAL},
         }
-        return {_ENTRY: json.dumps(fields)}
+        return {_ENTRY: json.dumps(fields | {"crc": _crc(fields)})}
 
     def layout(self) -> Layout:
         keys = {name: (name,) for name in parameter_shapes(self.config)}
@@ -68,7 +77,14 @@ def describe(path: Path) -> Description | None:
         raise CheckpointError(f"{path} has the dtype {dtype!r}; it must be one of {', '.join(DTYPES)}.")
     if index is not None and (type(index) is not int or index < 0):
         raise CheckpointError(f"{path} has no valid layer_index: {index!r}.")
-    return Description(config_from_fields(fields.get("config"), path), DTYPES[dtype], index, format)
+    config = config_from_fields(fields.get("config"), path)
+    if fields.keys() & {"crc", *_OPTIONAL} and fields.get("crc") != _crc(fields):
+        raise CheckpointError(f"{path} is damaged: its description does not match its checksum. Write it again.")
+    return Description(config, DTYPES[dtype], index, format, *map(fields.get, _OPTIONAL))
+
+
+def _crc(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps([fields.get(name) for name in _GUARDED], sort_keys=True).encode())
 
 
 def file_name(layer_index: int) -> str:
@@ -83,11 +99,28 @@ def layer_files(folder: Path) -> dict[int, Path]:
 
 def packed_layers(folder: PathLike) -> dict[int, Path]:
     """The files that `pack` wrote into a folder, by the layer's index in its model."""
+    if as_path(folder).is_file():
+        raise CheckpointError(f"{folder} is a file. Give the folder that `moe-layer pack` wrote.")
     files = layer_files(as_path(folder))
     if not files:
         raise CheckpointError(f"{folder} holds no packed layers. `moe-layer pack MODEL {folder}` writes them.")
+    packs = {}
     for index, path in files.items():
         description = describe(path)
         if description is None or description.layer_index not in (index, None):
             raise CheckpointError(f"{path} is not a packed file of layer {index}.")
+        if description.layer_index is not None:  # otherwise `save_layer` wrote it, and it was put here on purpose
+            packs[description.pack_id] = path.name
+    if len(packs) > 1:
+        raise CheckpointError(
+            f"{folder} mixes files of different packs, such as {' and '.join(packs.values())}, as an interrupted "
+            "`moe-layer pack` leaves them. Pack the model again."
+        )
     return files
+
+
+def packed_files(source: Source) -> dict[int, Path]:
+    """The layers of a folder that `pack` wrote. Empty for any other source, even a checkpoint with such files in it."""
+    if source.file or not layer_files(source.folder) or any(map(source.find, weights_names(source))):
+        return {}
+    return packed_layers(source.folder)

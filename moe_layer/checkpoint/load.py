@@ -12,7 +12,7 @@ from moe_layer.checkpoint import layer_file
 from moe_layer.checkpoint.pretrained import Checkpoint, model_config
 from moe_layer.checkpoint.reading import Share, StoredLayer
 from moe_layer.checkpoint.source import PathLike, Source, as_path, locate
-from moe_layer.checkpoint.tensors import INDEX, SINGLE, Tensors
+from moe_layer.checkpoint.tensors import Tensors
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, InputError
 from moe_layer.formats import Format
@@ -41,7 +41,7 @@ def read_config(name_or_path: PathLike, *, revision: str | None = None) -> MoECo
         elif not os.path.exists(path):
             raise CheckpointError(f"{name_or_path} is neither a path nor one of: {', '.join(model_names())}.")
     source = locate(name_or_path, revision)
-    file = source.file or next(iter(_packed_files(source).values()), None)
+    file = source.file or next(iter(layer_file.packed_files(source).values()), None)
     description = layer_file.describe(file) if file else None
     return description.config if description else model_config(source).moe
 
@@ -88,7 +88,7 @@ def load_share(
     if layer_index is not None and type(layer_index) is not int:
         raise InputError(f"layer_index must be an int, not {layer_index!r}.")
     source = locate(path_or_hub_id, revision)
-    if files := _packed_files(source):
+    if files := layer_file.packed_files(source):
         index = _only(files, source) if layer_index is None else layer_index
         if index not in files:
             raise InputError(f"layer_index is {index}, but {source} holds the layers {list(files)}.")
@@ -97,20 +97,12 @@ def load_share(
     if source.file and (description := layer_file.describe(source.file)):
         if None not in (layer_index, description.layer_index) and layer_index != description.layer_index:
             raise InputError(f"layer_index is {layer_index}, but {source} holds layer {description.layer_index}.")
-        tensors, layout, config = Tensors(source), description.layout(), description.config
+        stored = StoredLayer(Tensors(source, description.checksums), description.layout(), description.config)
         dtype = dtype or description.dtype
     else:
         checkpoint = Checkpoint(source)
-        layout = checkpoint.layout(_only(checkpoint.moe_layers(), source) if layer_index is None else layer_index)
-        tensors, config = checkpoint.tensors, checkpoint.config
-    return StoredLayer(tensors, layout, config).read(dtype=dtype, share=share, **options)
-
-
-def _packed_files(source: Source) -> dict[int, Path]:
-    """The layers of a folder that `pack` wrote. Empty for any other source, even a checkpoint with such files in it."""
-    if source.file or not layer_file.layer_files(source.folder) or source.find(SINGLE) or source.find(INDEX):
-        return {}
-    return layer_file.packed_layers(source.folder)
+        stored = checkpoint.layer(_only(checkpoint.moe_layers(), source) if layer_index is None else layer_index)
+    return stored.read(dtype=dtype, share=share, **options)
 
 
 def _only(layers: Collection[int], source: Source) -> int:

@@ -3,26 +3,26 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 
 from moe_layer.checkpoint.family import ModelConfig
 from moe_layer.checkpoint.layout import EXPERT, Layout
 from moe_layer.checkpoint.methods import scheme_of
 from moe_layer.checkpoint.reading import StoredLayer
 from moe_layer.checkpoint.schemes import Fp8, QuantizedWeight
-from moe_layer.checkpoint.source import PathLike, Source, is_index, is_json, locate, read_json
-from moe_layer.checkpoint.tensors import Tensors
-from moe_layer.errors import CheckpointError, InputError
+from moe_layer.checkpoint.source import ADAPTER, PathLike, Source, locate, read_json
+from moe_layer.checkpoint.tensors import TensorFile, Tensors
+from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.weights import blank_projections
 
 _LAYER = re.compile(r"(.*?\blayers\.\d+\.)")
 # The last projection of a dense MLP, which stands under the same name as the MoE block does in other layers.
 _DENSE = "down_proj.weight"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def model_config(source: Source) -> ModelConfig:
-    file = source.file
-    path = file if file and is_json(file) and not is_index(file) else source.get("config.json")
-    return ModelConfig(read_json(path), path)
+    return ModelConfig(read_json(source.config_file), source.config_file)
 
 
 class Checkpoint:
@@ -62,7 +62,16 @@ class Checkpoint:
         return found
 
     def layer(self, index: int) -> StoredLayer:
-        return StoredLayer(self.tensors, self.layout(index), self.config)
+        layout = self.layout(index)
+        blocks = [block for each in self._model.layouts(f"layers.{index}.") for block in each.blocks]
+        if key := next((key for key in self._adapted if any(block in key for block in blocks)), None):
+            raise UnsupportedError(f"{self.source} holds an adapter with {key}. Merge it into the model first.")
+        return StoredLayer(self.tensors, layout, self.config)
+
+    @cached_property
+    def _adapted(self) -> list[str]:
+        """The keys of the adapter that lies beside the weights, and which `from_pretrained` would apply."""
+        return list(TensorFile(self.source.get(ADAPTER_WEIGHTS)).tensors) if self.source.find(ADAPTER) else []
 
     def layout(self, index: int) -> Layout:
         """How MoE layer `index` is stored."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from moe_layer.checkpoint.layout import EXPERT, Layout, is_routed, parameter_sha
 from moe_layer.checkpoint.schemes import Mxfp4Blocks, QuantizedWeight
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.config import MoEConfig
-from moe_layer.errors import CheckpointError, UnsupportedError
+from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.formats import Format, Projection
+from moe_layer.formats.base import scales_of
 from moe_layer.layer import MoELayer, select_experts
 from moe_layer.weights import blank_projections
 
@@ -100,7 +102,7 @@ class StoredLayer:
         projections = {f"experts.{name}": projection for name, projection in layer.experts._projections().items()}
         for name in parameter_shapes(self._config):
             if format is not None and name in self._projections:
-                self._fill_packed(projections[name], format, name, held)
+                self._fill_packed(projections[name], format, name, held, dtype)
             elif is_routed(name):
                 for place, expert in enumerate(held):
                     self._fill(state[name][place], name, expert)
@@ -127,20 +129,24 @@ class StoredLayer:
             else:
                 part = self._tensors[key].read(index).to(out.device)
             _copy_rows(rows, part.mT if name in layout.transposed else part, name in layout.interleaved)
+            check_range(part, rows.dtype, key)
 
-    def _fill_packed(self, out: Projection, format: Format, name: str, held: range) -> None:
-        device = out.weight.device
+    def _fill_packed(self, out: Projection, format: Format, name: str, held: range, dtype: torch.dtype) -> None:
+        device, stored_as = out.weight.device, self._layout.keys[name][0].format(expert="*")
         for place, expert in enumerate(held):
             if format == self.format:
                 pieces = [self._quantized[key].read(index, device) for key, index in self._pieces(name, expert)]
                 stacked = {f: self._stacked([p.tensors()[f] for p in pieces], name) for f in pieces[0].tensors()}
+                check_range(stacked["scales"], scales_of(out).dtype, f"A scale of {stored_as}")
                 out.select(place).copy_(format.to_memory(pieces[0].having(stacked)))
             else:
                 weight = torch.empty(out.shape[1:], dtype=torch.float32, device=device)
                 self._fill(weight, name, expert)
+                if format.expands:
+                    check_range(weight, dtype, stored_as)
                 format.quantize_into(out.select(place), weight)
         if format != self.format and not out.weight.is_meta:
-            format.check_finite(out, self._layout.keys[name][0].format(expert="*"))
+            format.check_finite(out, stored_as)
 
     def _stacked(self, parts: list[Tensor], name: str) -> Tensor:
         rows = torch.cat(parts) if parts[1:] else parts[0]
@@ -153,11 +159,24 @@ def _copy_rows(rows: Tensor, part: Tensor, interleaved: bool) -> None:
     rows.copy_(part)
 
 
+def check_range(values: Tensor, dtype: torch.dtype, what: str) -> None:
+    """Raises if a finite value would be infinite in `dtype`."""
+    narrows = values.is_floating_point() and torch.finfo(dtype).max < torch.finfo(values.dtype).max
+    if narrows and not values.is_meta and not torch.stack(values.aminmax()).to(dtype).isfinite().all():
+        lost = values[values.isfinite() & values.to(dtype).isinf()]
+        if len(lost):
+            raise InputError(f"{what} holds {lost[0].item():g}, which is out of the range of {dtype}.")
+
+
+def refuse_as_dense(what: object, dtype: torch.dtype) -> NoReturn:
+    raise UnsupportedError(
+        f"{what} is {dtype}. Unless config.json declares its quantisation, a weight must be bfloat16, float16 or "
+        "float32. ModelOpt's hf_quant_config.json is not read."
+    )
+
+
 def _check_dense(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
     if tensor.dtype not in _DENSE_DTYPES:
-        raise UnsupportedError(
-            f"{tensor} is {tensor.dtype}. Unless the config declares its quantisation, a weight must be bfloat16, "
-            "float16 or float32."
-        )
+        refuse_as_dense(tensor, tensor.dtype)
     if tensor.shape != shape:
         raise CheckpointError(f"{tensor} has the shape {list(tensor.shape)}, but the config needs {list(shape)}.")

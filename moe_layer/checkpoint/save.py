@@ -2,22 +2,27 @@
 
 import os
 import shutil
-import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from moe_layer import formats
 from moe_layer.checkpoint import layer_file
 from moe_layer.checkpoint.family import DTYPES
+from moe_layer.checkpoint.fingerprint import fingerprint
+from moe_layer.checkpoint.layout import is_routed
 from moe_layer.checkpoint.pretrained import Checkpoint
-from moe_layer.checkpoint.source import PathLike, as_path, is_json
+from moe_layer.checkpoint.source import PathLike, as_path, is_json, locate
+from moe_layer.checkpoint.tensors import checksum
 from moe_layer.errors import CheckpointError, InputError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import chunks, scales_of
@@ -25,7 +30,7 @@ from moe_layer.layer import MoELayer
 from moe_layer.layer.moe import are_one_layer
 from moe_layer.layer.packed import ORDER_KEY
 
-_BAR_WIDTH = 30
+_BAR = "Packing [{bar:30}] {n}/{total} layers, {remaining} left"
 
 
 def save_layer(layer: MoELayer, path: PathLike) -> None:
@@ -53,7 +58,10 @@ def pack(
 
     Older files are replaced only when all the new ones are written. Progress goes to stderr.
     """
-    out, checkpoint = as_path(out), Checkpoint(model, revision)
+    out, source = as_path(out), locate(model, revision)
+    if layer_file.packed_files(source) or (source.file and layer_file.describe(source.file)):
+        raise CheckpointError(f"{source} is already packed. Give the checkpoint that it was packed from.")
+    checkpoint = Checkpoint(source)
     layers = {index: checkpoint.layer(index) for index in checkpoint.moe_layers()}
     if not layers:
         raise CheckpointError(f"{checkpoint.source} has no MoE layer.")
@@ -61,13 +69,14 @@ def pack(
         if index not in layers:
             raise CheckpointError(f"{path} belongs to another model. Remove it, or pack into another folder.")
     format = formats.for_layer(checkpoint.config, format, checkpoint.scheme.format if checkpoint.scheme else None)
+    prints = {index: fingerprint(checkpoint, index) for index in layers}
+    made = [(dtype or stored.dtype, (kept := format or stored.format) and kept.to_dict()) for stored in layers.values()]
+    pack_id = zlib.crc32(repr((checkpoint.config.to_dict(), prints, made)).encode())
     with _staged(out) as stage:
-        _show_progress(0, len(layers))
-        for done, (index, stored) in enumerate(layers.items(), start=1):
-            layer = stored.read(device="cpu", dtype=dtype, format=format)
-            _write(layer, stage / layer_file.file_name(index), index)
+        for index, stored in tqdm(layers.items(), bar_format=_BAR):
+            layer, path = stored.read(device="cpu", dtype=dtype, format=format), stage / layer_file.file_name(index)
+            _write(layer, path, layer_index=index, fingerprint=prints[index], pack_id=pack_id)
             del layer  # or two would be in memory while the next is read
-            _show_progress(done, len(layers))
     return [out / layer_file.file_name(index) for index in layers]
 
 
@@ -92,17 +101,26 @@ def _plain_on_cpu(packed: Projection, format: Format) -> Projection:
     return plain
 
 
-def _write(layer: MoELayer, path: Path, layer_index: int | None = None) -> None:
+def _write(layer: MoELayer, path: Path, **origin: Any) -> None:
     format = getattr(layer.experts, "format", None)
     state = _checked_state(layer, format)
     if format is not None:
         del state[f"experts.{ORDER_KEY}"]
         for name, packed in layer.experts._projections().items():
             state |= _plain_on_cpu(packed, format).named(f"experts.{name}")
-    description = layer_file.Description(layer.config, layer.experts.dtype, layer_index, format)
+    storages, checksums = set(), {}
+    for name, tensor in state.items():
+        tensor = tensor.cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        state[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors
+        storages.add(storage)
+        checksums[name] = [checksum(part) for part in (tensor if is_routed(name) else [tensor])]
+    description = layer_file.Description(
+        layer.config, layer.experts.dtype, format=format, checksums=checksums, **origin
+    )
     path.touch()
     mode = path.stat().st_mode  # safetensors may make its file private, whatever the umask
-    save_file({name: tensor.cpu().contiguous() for name, tensor in state.items()}, path, description.metadata())
+    save_file(state, path, description.metadata())
     path.chmod(mode)
     with path.open("rb+") as file:
         os.fsync(file.fileno())
@@ -122,9 +140,3 @@ def _staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write to {folder}: {error}") from error
-
-
-def _show_progress(done: int, total: int) -> None:
-    bar = "#" * (_BAR_WIDTH * done // total)
-    end = "\r" if done < total and sys.stderr.isatty() else "\n"
-    print(f"Packing [{bar:<{_BAR_WIDTH}}] {done}/{total} layers", end=end, file=sys.stderr, flush=True)

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from functools import cached_property
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from moe_layer.errors import CheckpointError, InputError
 
 PathLike = str | os.PathLike[str]
 
+CONFIG, ADAPTER = "config.json", "adapter_config.json"
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit on a header
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.safetensors)", re.ASCII | re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
@@ -20,6 +22,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 class Source:
     """A local folder. `file` is set when the user named one file in it."""
+
+    offline = False  # it is on the Hub, but only the cache answers
 
     def __init__(self, folder: Path, file: Path | None = None) -> None:
         self.folder, self.file = folder, file
@@ -32,40 +36,66 @@ class Source:
         return self.folder / name if os.path.isfile(self.folder / name) else None
 
     def get(self, name: str) -> Path:
-        path = self.find(name)
-        if path is None:
-            raise CheckpointError(f"{self}: the file {name} is missing.")
-        return path
+        if path := self.find(name):
+            return path
+        reason = self._why_missing(name)
+        if name == CONFIG and self.find(ADAPTER):
+            reason = "it holds an adapter, but no model. Merge the adapter into its base model, and load that"
+        raise CheckpointError(f"cannot load {self}: {' '.join(reason.split()).rstrip('.')}.")
+
+    def _why_missing(self, name: str) -> str:
+        return f"the file {name} is missing"
+
+    @cached_property
+    def config_file(self) -> Path:
+        return self.file if self.file and is_json(self.file) and not is_index(self.file) else self.get(CONFIG)
 
 
 class HubSource(Source):
-    """A Hub repository. Each file is fetched on first use, and all come from one commit."""
+    """A Hub repository. Each file is fetched on first use, and all come from one commit.
+
+    Where the Hub does not answer, or refuses, the repository is what the cache holds of it.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self.revision = name, revision
-        super().__init__(self.get("config.json").parent)
+        try:
+            import huggingface_hub as hub
+        except ImportError as error:
+            raise CheckpointError(
+                f"{name} is no local path. To read it from the Hub, run `pip install huggingface_hub`."
+            ) from error
+        self.name, self.revision, self._refusal = name, revision, ""
+        config: Any = None
+        try:  # asked once, since the client would retry for half a minute over each file that the cache lacks
+            if isinstance(config := hub.try_to_load_from_cache(name, CONFIG, revision=revision), str):
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG, revision=revision))
+        except Exception as error:  # the client's errors have no common base, and change with its HTTP library
+            self.offline, self._refusal = isinstance(config, str), str(error)
+        super().__init__(Path(config if self.offline else self.get(CONFIG)).parent)
         self.revision = self.folder.name  # the cache names a snapshot's folder after its commit
 
     def __str__(self) -> str:
         return self.name
 
     def find(self, name: str) -> Path | None:
-        try:
-            from huggingface_hub import errors, hf_hub_download
-        except ImportError as error:
-            raise CheckpointError(
-                f"{self} is no local path. To read it from the Hub, run `pip install huggingface_hub`."
-            ) from error
+        from huggingface_hub import errors, hf_hub_download
+
+        if self.offline:
+            return super().find(name)
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except errors.LocalEntryNotFoundError as error:
-            if name == "model.safetensors":  # offline, a sharded model's cache may not know that this file is absent
-                return None
-            raise CheckpointError(f"{self}: {name} is not in the cache, and the Hub cannot be reached.") from error
+        except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:  # a gated one too
+            self._refusal = str(error)
         except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # the client's errors have no common base, and change with its HTTP library
+            self._refusal = ""
+        except Exception as error:
             raise CheckpointError(f"{self} is no local path, and the Hub did not give its {name}: {error}") from error
+        return None
+
+    def _why_missing(self, name: str) -> str:
+        if not self._refusal:
+            return super()._why_missing(name)
+        return f"it is no local path, {name} is not in the cache, and the Hub did not give it: {self._refusal}"
 
 
 def is_json(path: Path) -> bool:
@@ -96,10 +126,10 @@ def as_path(path: PathLike) -> Path:
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[BufferedReader]:
+def open_file(path: Path) -> "Iterator[BufferedReader[Any]]":
     """Opens a file for reading; refuses the stub that a clone without Git LFS leaves in its place."""
     try:
-        with path.open("rb") as file:
+        with BufferedReader(FileIO(path), 64) as file:  # with a small buffer, a sample costs only its own bytes
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
             file.seek(0)

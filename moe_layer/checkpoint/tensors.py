@@ -6,15 +6,27 @@ the file is closed, and a mapped tensor may be misaligned, or fault when its fil
 
 import math
 import os
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from io import BufferedReader
+from io import IOBase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_layer.checkpoint.source import MAX_JSON_BYTES, Source, is_index, is_json, open_file, parse_json, read_json
+from moe_layer.checkpoint.source import (
+    CONFIG,
+    MAX_JSON_BYTES,
+    Source,
+    is_index,
+    is_json,
+    open_file,
+    parse_json,
+    read_json,
+)
 from moe_layer.errors import CheckpointError, UnsupportedError
 
 _DTYPES = {
@@ -34,7 +46,13 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
+
+
+def checksum(tensor: Tensor) -> int:
+    """The CRC-32 of the dtype's name and the data, for a contiguous tensor on the CPU."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode()))
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int
     stop: int
+    checksums: Sequence[int] | None = None  # of each expert, or of the whole if it is read whole
 
     def __str__(self) -> str:
         return f"{self.key} in {self.file}"
@@ -61,14 +80,24 @@ class StoredTensor:
     def read(self, index: int | None = None) -> Tensor:
         """The tensor on the CPU, or only its entry `index` along the first axis."""
         shape = self.shape if index is None else self.shape[1:]
-        data = bytearray(math.prod(shape) * self.dtype.itemsize)
+        size = math.prod(shape)
+        tensor = self.runs([(index or 0) * size], size).view(shape)
+        if self.checksums is not None and checksum(tensor) not in self.checksums[index or 0 :][:1]:
+            raise CheckpointError(f"{self} is damaged: it does not match its checksum. Write the file again.")
+        return tensor
+
+    def runs(self, starts: Sequence[int], size: int) -> Tensor:
+        """`size` values of the flattened tensor from each of `starts`, joined."""
+        step = size * self.dtype.itemsize
+        data = memoryview(bytearray(len(starts) * step))
         if not data:
-            return torch.empty(shape, dtype=self.dtype, device="cpu")
+            return torch.empty(0, dtype=self.dtype, device="cpu")
         with open_file(self.file) as file:
-            file.seek(self.start + (index or 0) * len(data))
-            if file.readinto(data) != len(data) or _stamp(file) != self.stamp:
-                raise CheckpointError(f"{self.file} changed while {self.key} was being read. Load it again.")
-        return torch.frombuffer(data, dtype=self.dtype).view(shape)
+            for place, start in enumerate(starts):
+                file.seek(self.start + start * self.dtype.itemsize)
+                if file.readinto(data[place * step :][:step]) != step or _stamp(file) != self.stamp:
+                    raise CheckpointError(f"{self.file} changed while {self.key} was being read. Load it again.")
+        return torch.frombuffer(data, dtype=self.dtype)
 
 
 class TensorFile:
@@ -99,19 +128,15 @@ class TensorFile:
 class Tensors:
     """Every tensor of a checkpoint by key. A shard is opened, or fetched, when one of its tensors is first needed."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, checksums: Mapping[str, Sequence[int]] | None = None) -> None:
+        self._source, self._checksums = source, checksums
         self._files: dict[str, TensorFile] = {}
-        named = source.file if source.file and not is_json(source.file) else None
-        if source.file and is_index(source.file):
-            self._shards = _read_index(source.file)
-        elif single := named or source.find(SINGLE):
-            self._files[single.name] = TensorFile(single)
-            self._shards = dict.fromkeys(self._files[single.name].tensors, single.name)
-        elif index := source.find(INDEX):
-            self._shards = _read_index(index)
+        path = weights_file(source)
+        if is_index(path):
+            self._shards = read_index(path)
         else:
-            raise CheckpointError(f"{source} has neither {SINGLE} nor {INDEX}. Only safetensors can be read.")
+            self._files[path.name] = TensorFile(path)
+            self._shards = dict.fromkeys(self._files[path.name].tensors, path.name)
         self.keys = self._shards.keys()
 
     def __getitem__(self, key: str) -> StoredTensor:
@@ -123,7 +148,15 @@ class Tensors:
         file = self._files[name]
         if key not in file.tensors:
             raise CheckpointError(f"{file.path}: the tensor {key} is missing, though the index places it there.")
-        return file.tensors[key]
+        tensor = file.tensors[key]
+        return tensor if self._checksums is None else replace(tensor, checksums=self._checksums.get(key, ()))
+
+    def at_hand(self, key: str) -> bool:
+        """Whether there is such a tensor, and it can be read without fetching anything."""
+        with suppress(CheckpointError):
+            name = self._shards.get(key, "")
+            return (name in self._files or os.path.isfile(self._source.folder / name)) and self[key].key == key
+        return False
 
     def cut(self, key: str, names: list[str]) -> None:
         """From now on, shows a 3-D tensor as that many equal runs of its rows, under those names."""
@@ -148,7 +181,32 @@ class Tensors:
         return list((opened | listed).values())
 
 
-def _stamp(file: BufferedReader) -> tuple[int, int, int]:
+def weights_names(source: Source, *others: str) -> Sequence[str]:
+    """What a checkpoint's single file or its index may be called, in order of preference."""
+    has_config = source.file or source.find(CONFIG)
+    name = read_json(source.config_file).get("transformers_weights") if has_config else None
+    if name is None:
+        return *_WEIGHTS, *others
+    where = f"transformers_weights in {source.config_file}"
+    if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise CheckpointError(f"{where} must name a safetensors file or its index, not {name!r}.")
+    _check_inside([name], where)
+    return [name]
+
+
+def weights_file(source: Source, *others: str) -> Path:
+    """A checkpoint's single file, or its index. `others` are names to try after those of safetensors."""
+    if source.file and (is_index(source.file) or not is_json(source.file)):
+        return source.file
+    names = weights_names(source, *others)
+    if path := next(filter(None, map(source.find, names)), None):
+        return path
+    if not names[1:]:
+        raise CheckpointError(f"{source}: {names[0]}, which the config names as transformers_weights, is missing.")
+    raise CheckpointError(f"{source} has neither {' nor '.join(_WEIGHTS)}. Only safetensors can be read.")
+
+
+def _stamp(file: IOBase) -> tuple[int, int, int]:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -165,13 +223,17 @@ def _stored_tensor(key: str, entry: object, path: Path, stamp: tuple[int, int, i
     raise CheckpointError(f"The header is damaged: {key} in {path} has no consistent dtype, shape and offsets.")
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{path} needs a 'weight_map' from tensor names to file names.")
-    for name in sorted(set(shards.values())):
+    _check_inside(sorted(set(shards.values())), path)
+    return shards
+
+
+def _check_inside(names: Iterable[str], where: object) -> None:
+    for name in names:
         # Judged by name, as the files of a Hub snapshot are links that lead out of it. Windows paths take both slashes.
         parsed = PureWindowsPath(name)
         if parsed.anchor or ".." in parsed.parts:
-            raise CheckpointError(f"{path} points outside its folder, to {name}.")
-    return shards
+            raise CheckpointError(f"{where} points outside its folder, to {name}.")

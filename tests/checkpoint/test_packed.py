@@ -68,6 +68,14 @@ def test_a_wide_router_and_strided_weights_survive(tmp_path):
     assert_same_layer(load_layer(tmp_path / "layer.safetensors"), layer)
 
 
+def test_tied_tensors_are_saved_apart(tmp_path):
+    layer = counting_layer()
+    layer.router.weight.data = layer.experts.gate_up_proj.data[1, :4]
+    layer.shared.gate.data = layer.shared.gate_up_proj.data[:1]
+    save_layer(layer, tmp_path / "layer.safetensors")
+    assert_same_layer(load_layer(tmp_path / "layer.safetensors"), layer)
+
+
 def test_the_file_is_plain_safetensors_with_ordinary_permissions(tmp_path):
     path = tmp_path / "layer.safetensors"
     save_layer(counting_layer(), path)
@@ -75,6 +83,8 @@ def test_the_file_is_plain_safetensors_with_ordinary_permissions(tmp_path):
         fields = json.loads(file.metadata()["moe_layer"])
         assert set(file.keys()) == set(counting_layer().state_dict())
     assert fields.pop("config")["router"]["scale"] == 2.5
+    assert fields.pop("checksums").keys() == counting_layer().state_dict().keys() and type(fields.pop("crc")) is int
+    assert fields.pop("fingerprint") is fields.pop("pack_id") is None
     assert fields == {"version": 1, "dtype": "bfloat16", "weight_format": {"name": "dense"}, "layer_index": None}
     (tmp_path / "other").touch()
     assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
@@ -170,6 +180,15 @@ def test_a_packed_layer_is_never_taken_for_another(folder, tmp_path):
         load_layer(out, 2)
     with pytest.raises(CheckpointError, match="holds no packed layers"):
         packed_layers(folder)
+
+
+def test_a_pack_is_not_packed_again_nor_a_file_taken_for_its_folder(folder, tmp_path):
+    file, _ = pack(folder, tmp_path / "packed")
+    for source in (file, file.parent):
+        with pytest.raises(CheckpointError, match="already packed"):
+            pack(source, tmp_path / "again")
+    with pytest.raises(CheckpointError, match=r"is a file\. Give the folder"):
+        packed_layers(file)
 
 
 def test_a_failed_pack_changes_nothing(folder, tmp_path, monkeypatch):
