@@ -2,32 +2,41 @@
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 
-from moe_layer.checkpoint import Checkpoint, load_layer, packed_layers, read_config
+from moe_layer.checkpoint import Checkpoint, load_layer, packed_layers
+from moe_layer.checkpoint.fingerprint import differences, fingerprint
+from moe_layer.checkpoint.layer_file import describe
+from moe_layer.checkpoint.reading import check_range
 from moe_layer.checkpoint.schemes import QuantizedWeight
-from moe_layer.checkpoint.source import PathLike
-from moe_layer.errors import CheckpointError
+from moe_layer.checkpoint.source import ADAPTER, PathLike, Source
+from moe_layer.checkpoint.tensors import StoredTensor
+from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats import Format
+from moe_layer.hf.loading.stock import GENERATION_CONFIG, dense_check
 from moe_layer.hf.recognising import plans
-from moe_layer.hf.recognising.roles import tensor_roles
+from moe_layer.hf.recognising.roles import router_name, tensor_roles
 from moe_layer.hf.running import packed_module
 from moe_layer.layer import MoELayer, PackedExperts
 
 
 def assemble(
-    model_class: Any, name: str, options: dict[str, Any], folder: PathLike | None, format: str | Format | None
+    model_class: Any, source: Source, options: dict[str, Any], folder: PathLike | None, format: str | Format | None
 ) -> tuple[Any, Any]:
     """What `from_pretrained` returns for `options`, with the MoE layers from `folder` if given, and in `format`."""
-    checkpoint, config, device = Checkpoint(name), options["config"], options["device_map"]
+    if source.find(ADAPTER):
+        raise UnsupportedError(
+            f"{source} holds an adapter ({ADAPTER}), which cannot be applied with `format`, `experts` or a quantised "
+            "checkpoint. Merge it into the model first, or move it out of the folder."
+        )
+    checkpoint, config, device = Checkpoint(source), options["config"], options["device_map"]
     for part in (config, config.get_text_config()):  # transformers is to see a dense model
         vars(part).pop("quantization_config", None)
     with torch.device("meta"):
@@ -37,31 +46,37 @@ def assemble(
         for path, module in skeleton.named_modules()
         if plans.is_experts(module)
     }
-    readers, others = _readers(checkpoint, folder, blocks), checkpoint.other_quantized()
+    others, check = checkpoint.other_quantized(), dense_check(skeleton)
+    unread = checkpoint.layer_keys().union(*(weight.keys for weight in others.values()))
+    stored = [checkpoint.tensors[key] for key in checkpoint.tensors.keys if key not in unread]
+    readers = _readers(checkpoint, folder, blocks)
 
-    state: dict[str, Any] = {}
-    held_back = {}
+    def read(tensor: StoredTensor) -> Tensor:
+        check(tensor.key, tensor.dtype, len(tensor.shape), tensor.file)
+        return tensor.read()
+
+    state: dict[str, Any] = {tensor.key: _Lazy(partial(read, tensor)) for tensor in stored}
+    held_back, in_fp32 = {}, {}
     dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
     for index, path in blocks.items():
         layer = readers[index](device=device, dtype=dtype, format=format)
         dtype = layer.experts.dtype
-        state |= {f"{path}.{key}": value for key, value in _block_state(skeleton.get_submodule(path), layer).items()}
+        own = _block_state(skeleton.get_submodule(path), layer)
+        state |= {f"{path}.{key}": value for key, value in own.items()}
+        in_fp32[path] = {name: value for name, value in own.items() if value.dtype == torch.float32 != dtype}
         if isinstance(layer.experts, PackedExperts):
             held_back[f"{path}.experts"] = layer.experts
-    state |= {key: _Expanded(weight, device, dtype) for key, weight in others.items()}
-    unread = checkpoint.layer_keys().union(*(weight.keys for weight in others.values()))
-    with ExitStack() as stack:
-        stored = {key: checkpoint.tensors[key].file for key in checkpoint.tensors.keys if key not in unread}
-        shards = {file: stack.enter_context(safe_open(file, "pt")) for file in set(stored.values())}
-        state |= {key: shards[file].get_slice(key) for key, file in stored.items()}  # each is read when it is placed
-        stand_in = packed_module.without_experts(model_class, list(held_back)) if held_back else model_class
-        model, info = stand_in.from_pretrained(None, state_dict=state, **options | {"dtype": dtype})
+    state |= {key: _Lazy(partial(_expanded, weight, device, dtype)) for key, weight in others.items()}
+    stand_in = packed_module.without_experts(model_class, list(held_back)) if held_back else model_class
+    model, info = stand_in.from_pretrained(None, state_dict=state, **options | {"dtype": dtype})
     model.__class__ = model_class
     for path, experts in held_back.items():
         packed_module.install(model, path, experts)
-    model.config.name_or_path = model.name_or_path = name
-    with suppress(OSError):  # the file is optional
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    for path, tensors in in_fp32.items():
+        _keep_in_fp32(model.get_submodule(path), tensors)
+    if source.find(GENERATION_CONFIG):
+        with suppress(OSError):  # as transformers does with one that it cannot read
+            model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
     return model, info
 
 
@@ -75,22 +90,45 @@ def _readers(
         raise CheckpointError(
             f"{folder} holds the layers {list(files)}, but {checkpoint.source} has the MoE layers {list(layers)}"
         )
-    for file in files.values():
-        if (config := read_config(file)) != checkpoint.config:
-            raise CheckpointError(f"{file} was packed from another model: it has {config}, not {checkpoint.config}")
+    for index, file in files.items():
+        packed, ours = describe(file), checkpoint.config
+        assert packed is not None
+        if packed.config != ours:
+            raise CheckpointError(f"{file} was packed from another model: it has {packed.config}, not {ours}")
+        if packed.fingerprint and (part := next(differences(packed.fingerprint, fingerprint(checkpoint, index)), None)):
+            raise CheckpointError(f"{file} was packed from another model than {checkpoint.source}: {part} differs")
     return {index: partial(load_layer, file) for index, file in files.items()}
 
 
 @dataclass(frozen=True)
-class _Expanded:
-    """A quantised linear layer as a safetensors slice: expanded when it is placed, and never if it has no place."""
+class _Lazy:
+    """Passes for a safetensors slice: it is read when it is placed, and never if it has no place."""
 
-    weight: QuantizedWeight
-    device: torch.device
-    dtype: torch.dtype
+    read: Callable[[], Tensor]
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.weight.expand(None, self.device)[index].to(self.dtype).contiguous()
+        return self.read()[index]
+
+
+def _expanded(weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
+    values = weight.expand(None, device)
+    check_range(values, dtype, weight.keys[0])
+    return values.to(dtype).contiguous()
+
+
+def _keep_in_fp32(block: Any, tensors: dict[str, Tensor]) -> None:
+    """Puts back what transformers has rounded. The router's weight stays rounded if the router's code needs that."""
+    roles, own = tensor_roles(block), block.state_dict(keep_vars=True)
+    if (name := roles.get("router.selection_bias", "")) in tensors:
+        own[name].data = tensors[name]
+    if (name := roles["router.weight"]) in tensors:
+        weight, rounded = own[name], own[name].data
+        weight.data = tensors[name]
+        bias = block.buffers(recurse=False)  # a selection bias that the block holds is an argument of its router
+        try:
+            block.get_submodule(router_name(block))(rounded[:1], *bias)
+        except RuntimeError:
+            weight.data = rounded
 
 
 def _block_state(block: Any, layer: MoELayer) -> dict[str, Tensor]:

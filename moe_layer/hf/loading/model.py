@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from moe_layer import formats
+from moe_layer.checkpoint.source import PathLike, Source, locate
 from moe_layer.errors import CheckpointError, InputError, MoEError
 from moe_layer.formats import Format
 from moe_layer.hf.loading.assembly import assemble
+from moe_layer.hf.loading.stock import from_pretrained, quantization_of, stock_config
 from moe_layer.hf.swapping import swap
-
-PathLike = str | os.PathLike[str]
 
 
 def load_model(
@@ -34,11 +34,10 @@ def load_model(
     if format is not None:
         formats.resolve(format)  # a wrong name fails before anything is fetched
 
-    def build(model_class: Any, name: str, options: dict[str, Any]) -> Any:
-        parts = options["config"], options["config"].get_text_config()
-        if experts is None and format is None and not any(getattr(p, "quantization_config", None) for p in parts):
-            return model_class.from_pretrained(name, **options)
-        return assemble(model_class, name, options, experts, format)
+    def build(model_class: Any, source: Source, options: dict[str, Any]) -> Any:
+        if experts is None and format is None and not quantization_of(options["config"]):
+            return from_pretrained(model_class, source, options)
+        return assemble(model_class, source, options, experts, format)
 
     model = _load(name_or_path, device, dtype, build)
     swap(model)
@@ -47,13 +46,13 @@ def load_model(
 
 def load_stock(name_or_path: PathLike, device: torch.device | str | None, dtype: torch.dtype | None) -> Any:
     """The model as transformers loads and runs it."""
-    return _load(name_or_path, device, dtype, lambda kind, name, options: kind.from_pretrained(name, **options))
+    return _load(name_or_path, device, dtype, from_pretrained)
 
 
 def _load(
     name_or_path: PathLike, device: torch.device | str | None, dtype: torch.dtype | None, build: Callable[..., Any]
 ) -> Any:
-    """The model in the class that it was saved from. `build` takes that class, the name and transformers' options."""
+    """The model in the class that it was saved from. `build` takes that class, the source and the options."""
     target = checked_device(device)
     if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
         raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
@@ -61,22 +60,19 @@ def _load(
         raise InputError(f"expected a model's folder or Hub name, not {type(name_or_path).__name__}")
     name = os.path.expanduser(name_or_path)
     with loading_errors(name):
-        config = stock_config(name)
+        config = stock_config(source := locate(name))
         saved_as = getattr(transformers, (config.architectures or [""])[0], None)
         model_class = saved_as or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         options = {"config": config, "device_map": target, "dtype": dtype or "auto", "output_loading_info": True}
-        model, info = build(model_class, name, options)
+        model, info = build(model_class, source, options)
     if missing := sorted(info["missing_keys"]):  # transformers would leave them random
         raise CheckpointError(f"{name} lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else ""))
+    for key, weight in model.named_parameters():
+        narrowed = weight.dtype == torch.float16 or weight.dtype == torch.bfloat16 != config.dtype
+        if narrowed and weight.numel() and not weight.is_meta and torch.stack(weight.detach().aminmax()).isinf().any():
+            raise InputError(f"{key} of {name} holds a value that is out of the range of {weight.dtype}")
+    model.config.name_or_path = model.name_or_path = name
     return model
-
-
-def stock_config(source: PathLike) -> Any:
-    """A model's config, read by a class of transformers' own. Code that comes with a model is never run."""
-    values, _ = transformers.PreTrainedConfig.get_config_dict(source)
-    if values.get("model_type") == "kimi_k2":  # DeepSeek-V3 under a name that transformers does not know
-        return transformers.DeepseekV3Config.from_dict(values | {"model_type": "deepseek_v3"})
-    return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
 @contextmanager
@@ -92,8 +88,10 @@ def loading_errors(name: str) -> Iterator[None]:
 
 def load_tokenizer(name_or_path: str) -> Any:
     """The model's tokenizer, or None when it was saved without one."""
+    source = locate(name_or_path)
+    name = source.folder if source.offline else name_or_path
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError):
         return None
     # Without files, transformers may build one that knows only its special tokens.

@@ -7,7 +7,9 @@ import transformers
 
 from moe_layer import settings
 from moe_layer.checkpoint import model_names
-from moe_layer.hf.loading.model import loading_errors, stock_config
+from moe_layer.checkpoint.source import locate
+from moe_layer.hf.loading.model import loading_errors
+from moe_layer.hf.loading.stock import stock_config
 from moe_layer.hf.recognising.plans import is_experts, is_llama4
 from moe_layer.hf.transformers_internals import set_implementation
 
@@ -16,7 +18,7 @@ def random_block(model: str, device: torch.device, dtype: torch.dtype) -> Any:
     """`model` is a built-in name, a Hub name, a folder or a config.json. No weights are read or fetched."""
     source = settings.data_folder("configs") / "models" / f"{model}.json" if model in model_names() else model
     with loading_errors(model), torch.device("meta"):
-        config = stock_config(source).get_text_config()
+        config = stock_config(locate(source)).get_text_config()
         skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         block = next(m for m in skeleton.modules() if any(map(is_experts, m.children())))
     block.to_empty(device=device).eval()
