@@ -58,7 +58,8 @@ def a_rank_reads_only_its_own_experts(place):
             with mock.patch.object(StoredTensor, "read", counted):
                 sharded = ExpertParallel.load(source, index, mode=mode)
             assert_part_of(sharded, layer)
-            assert sum(part.nbytes for part in read) == sum(part.nbytes for part in sharded.state_dict().values())
+            held = (*sharded.parameters(), *sharded.buffers())
+            assert sum(part.nbytes for part in read) == sum(part.nbytes for part in held)
             x = randn(9, layer.config.hidden_size, device=place.device)
             oracle.assert_tokens_close(sharded(x), layer(x))
     converted = ExpertParallel.load(place.folder / "model", 2, dtype=torch.float32, batch_invariant=True)
