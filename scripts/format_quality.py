@@ -13,10 +13,18 @@ from torch import Tensor
 
 from moe_layer import load_model
 from moe_layer.cli.check import TEXT
-from moe_layer.formats import Format, Fp8Block, Int4, Mxfp4
+from moe_layer.formats import Format, Fp8Block, Int4, Int8, Mxfp4, Nvfp4
 from moe_layer.hf.loading.model import load_stock, load_tokenizer
 
-FORMATS: list[Format | None] = [None, Fp8Block(), Int4(), Int4(group_size=32, zero_points=True), Mxfp4()]
+FORMATS: list[Format | None] = [
+    None,
+    Int8(),
+    Fp8Block(),
+    Int4(),
+    Int4(group_size=32, zero_points=True),
+    Mxfp4(),
+    Nvfp4(),
+]
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ namespace moe {
 
 struct Dense {
   static constexpr int kBits = 16, kPlanes = 0;
-  static constexpr bool kFp8Tokens = false, kExpands = false;
+  static constexpr bool kFp8Tokens = false, kExpands = false, kScalesSums = false;
 
   template <int kDepth>
   struct Scales {};

@@ -3,11 +3,13 @@
 //   kBits                of a weight
 //   kFp8Tokens           whether tokens are quantised to e4m3 too, and scales applied to the products
 //   kExpands             whether weights become 16-bit values in registers; without WGMMA, dense ones pass there too
-//   kPlanes              the tensors beside the data: scales, zero points
+//   kPlanes              the tensors beside the data: scales, zero points, global scales
 //   fetch<...>(...)      reads a lane's part of one slab of a block from shared memory, which
 //   expand<Element>(...) turns into the MMA's A fragments
 //   Scales<kDepth>       a block's part of the planes in a stage of kDepth, which
 //   load_scales(...)     copies with cp.async, in the whole weight warp
+//   sum_scale(...)       with kScalesSums, where the value lies whose
+//   factor(...)          multiplies a weight row's sums in the epilogue
 #pragma once
 
 #include "common/copies.cuh"
@@ -44,12 +46,23 @@ struct alignas(16) GroupValues {
     }
   }
 
-  // For matrix m of `load_fragment` in a slab of 4-bit values. Matrices of one group name the same address, so that
-  // the compiler loads and converts it once.
+  // For matrix m of `load_fragment` in a slab of 4-bit values, or for half m / 2 of one of 8-bit values. Matrices of
+  // one group name the same address, so that the compiler loads and converts it once.
   MOE_DEVICE T at(int slab, int m) const {
     const int group = kGroup < kSlabDepth ? 2 * slab + m / 2 : slab / (kGroup / kSlabDepth + (kGroup < kSlabDepth));
     return values[group][threadIdx.x / 32 % 4 * 16 + m % 2 * 8 + lane_index() / 4];
   }
+};
+
+template <class T, int kDepth>
+struct GroupValues<T, 0, kDepth> {};
+
+// For a format whose `gemm.sum_scales` are [experts, weight rows].
+struct ScalesByRow {
+  static MOE_DEVICE const float* sum_scale(const Gemm& gemm, const BlockPlace& place) {
+    return gemm.sum_scales + i64(place.expert * place.halves + place.half) * gemm.columns + place.row;
+  }
+  static MOE_DEVICE float factor(float scale) { return scale; }
 };
 
 template <class Element>
@@ -67,6 +80,26 @@ template <class To, class From>
 MOE_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   return reinterpret_cast<const To&>(from);
+}
+
+// (word & mask) ^ bits. The compiler would make two instructions of it.
+MOE_DEVICE u32 masked_xor(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// A 16-bit scale in both halves of a pair.
+template <class Element, class Scale>
+MOE_DEVICE Pair<Element> both(Scale stored) {
+  const Element scale = kIsBf16<Scale> == kIsBf16<Element> ? bit_cast<Element>(stored) : Element(float(stored));
+  return Pair<Element>(scale, scale);
+}
+
+template <class Element>
+MOE_DEVICE u32 from_bf16(Pair<bf16> pair) {
+  const u32 bits = bit_cast<u32>(pair);
+  return kIsBf16<Element> ? bits : pack<Element>(__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000));
 }
 
 // A word of a 4-bit format holds four pairs; pair p of matrix m is this register of the fragments.

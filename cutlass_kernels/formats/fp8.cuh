@@ -11,9 +11,9 @@
 
 namespace moe {
 
-struct Fp8 {
+struct Fp8 : ScalesByRow {
   static constexpr int kBits = 8, kPlanes = 1;
-  static constexpr bool kFp8Tokens = true, kExpands = false;
+  static constexpr bool kFp8Tokens = true, kExpands = false, kScalesSums = true;
   static constexpr int kBlock = 128;
 
   template <int kDepth>
@@ -21,7 +21,7 @@ struct Fp8 {
     float values[kDepth / kBlock];
   };
 
-  // With scales by row, `gemm.scales` is null, and the epilogue applies `gemm.row_scales`.
+  // With scales by row, `gemm.scales` is null, and the epilogue applies `gemm.sum_scales`.
   static MOE_DEVICE const float* block_scales(const Gemm& gemm, const BlockPlace& place, int column) {
     const int across = ceil_div(gemm.depth, kBlock), down = ceil_div(gemm.columns, kBlock);
     const int row = (place.expert * place.halves + place.half) * down + place.row / kBlock;

@@ -8,7 +8,7 @@ namespace moe {
 template <int kGroup, bool kZeroPoints, class Scale>
 struct Int4 {
   static constexpr int kBits = 4, kPlanes = 1 + kZeroPoints;
-  static constexpr bool kFp8Tokens = false, kExpands = true;
+  static constexpr bool kFp8Tokens = false, kExpands = true, kScalesSums = false;
 
   template <int kDepth>
   struct Scales {
@@ -45,15 +45,13 @@ struct Int4 {
     constexpr u32 kBase = kIsBf16<Element> ? 0x43004300 : 0x64006400;
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      const Scale stored = fetched.scales[m];
-      const Element scale = kIsBf16<Scale> == kIsBf16<Element> ? bit_cast<Element>(stored) : Element(float(stored));
+      const Pair<Element> scale = both<Element>(fetched.scales[m]);
       const u32 zero = kBase + 0x00010001 * fetched.zeros[m];
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        u32 q;  // (word & mask) | base; the compiler makes two instructions of that
-        asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(q) : "r"(fetched.words[m] >> 4 * p), "r"(kBase));
+        const u32 q = masked_xor(fetched.words[m] >> 4 * p, 0x000f000f, kBase);
         const auto centred = __hsub2(bit_cast<Pair<Element>>(q), bit_cast<Pair<Element>>(zero));
-        fragment_of(fragments, m, p) = bit_cast<u32>(__hmul2(centred, Pair<Element>(scale, scale)));
+        fragment_of(fragments, m, p) = bit_cast<u32>(__hmul2(centred, scale));
       }
     }
   }

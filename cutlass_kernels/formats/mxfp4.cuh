@@ -10,7 +10,7 @@ namespace moe {
 
 struct Mxfp4 {
   static constexpr int kBits = 4, kPlanes = 1;
-  static constexpr bool kFp8Tokens = false, kExpands = true;
+  static constexpr bool kFp8Tokens = false, kExpands = true, kScalesSums = false;
 
   template <int kDepth>
   using Scales = GroupValues<unsigned char, 32, kDepth>;
@@ -20,9 +20,9 @@ struct Mxfp4 {
     to.load(gemm.scales, gemm, place);
   }
 
-  static MOE_DEVICE u32 pair(u32 word, int p) {
-    if (p < 3) return word << 3 * p & 0x81c081c0;
-    return (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
+  static MOE_DEVICE Pair<bf16> pair(u32 word, int p) {
+    const u32 last = (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
+    return bit_cast<Pair<bf16>>(p < 3 ? word << 3 * p & 0x81c081c0 : last);
   }
 
   struct Fetched {
@@ -44,11 +44,9 @@ struct Mxfp4 {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       // Together, 2^126 and the scale could overflow.
-      const Two value = __hmul2(bit_cast<Two>(pair(fetched.words[i / 4], i % 4)), bit_cast<Two>(0x7e807e80));
-      const u32 scaled = bit_cast<u32>(__hmul2(value, bit_cast<Two>(fetched.exponents[i / 4] * 0x00800080)));
-      fragment_of(fragments, i / 4, i % 4) =
-          kIsBf16<Element> ? scaled
-                           : pack<Element>(__uint_as_float(scaled << 16), __uint_as_float(scaled & 0xffff0000));
+      const Two value = __hmul2(pair(fetched.words[i / 4], i % 4), bit_cast<Two>(0x7e807e80));
+      const Two scale = bit_cast<Two>(fetched.exponents[i / 4] * 0x00800080);
+      fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(__hmul2(value, scale));
     }
   }
 };

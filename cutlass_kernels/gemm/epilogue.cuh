@@ -19,19 +19,37 @@ struct Epilogue {
 
   static constexpr bool kQuantizes = C::Format::kFp8Tokens && Op::kActivation != Activation::none;
 
-  // Calls `apply(sum, value)` on each accumulator with its weight row's entry in `table`, [experts, weight rows].
-  template <class T, class Apply>
-  static MOE_DEVICE void by_row(const T* table, const Gemm& gemm, const Work& work, int column, Sums& sums,
-                                Apply apply) {
-    const int half_rows = Op::kInterleaved ? 2 * gemm.columns : gemm.columns;
-    table += i64(work.expert) * gemm.columns * (1 + Op::kGated);
+  static constexpr int kHalfRows = Op::kInterleaved ? 2 : 1;  // times the columns
+
+  // Calls `visit(block, half, place)` for each of the thread's four weight rows. One past the end has the last's place.
+  template <class Visit>
+  static MOE_DEVICE void for_each_row(const Gemm& gemm, const Work& work, int column, Visit visit) {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int block = part / 2, half = part % 2, row = Op::block_row(column, block) + Sums::row(half);
-      const float value = row < half_rows ? float(table[Op::kHalves ? block * half_rows + row : row]) : 0.0f;
+      visit(block, half,
+            BlockPlace{work.expert, 1 + Op::kHalves, Op::kHalves * block, min(row, kHalfRows * gemm.columns - 1)});
+    }
+  }
+
+  // Before the tile's products, so that `run` does not wait for memory.
+  static MOE_DEVICE void prefetch(const Gemm& gemm, const Work& work, int column) {
+    if constexpr (C::Format::kScalesSums && C::Format::kExpands) {
+      for_each_row(gemm, work, column, [&](int, int, const BlockPlace& place) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(C::Format::sum_scale(gemm, place)));
+      });
+    }
+  }
+
+  // Calls `apply(sum, value)` on each accumulator, with `value_of(place)` of its weight row.
+  template <class Value, class Apply>
+  static MOE_DEVICE void by_row(const Gemm& gemm, const Work& work, int column, Sums& sums, Value value_of,
+                                Apply apply) {
+    for_each_row(gemm, work, column, [&](int block, int half, const BlockPlace& place) MOE_INLINE {
+      const float value = value_of(place);
 #pragma unroll
       for (int i = 0; i < 2 * Sums::kOctets; ++i) apply(sums.at(block, half, i / 2, i % 2), value);
-    }
+    });
   }
 
   // One register of the 8 x 8 matrix of outputs whose columns start at 8 * vector(block, half).
@@ -110,13 +128,17 @@ struct Epilogue {
 
   static MOE_DEVICE void run(Pipeline<C>& pipe, int consumer, int& buffer, const Gemm& gemm, const Work& work,
                              int column, Sums& sums, ActivationArgs args) {
-    if (C::Format::kFp8Tokens && gemm.row_scales) {
-      by_row(gemm.row_scales, gemm, work, column, sums, [](float& sum, float scale) { sum *= scale; });
+    if constexpr (C::Format::kScalesSums) {
+      const auto factor = [&](const BlockPlace& place) {
+        return C::Format::factor(*C::Format::sum_scale(gemm, place));
+      };
+      if (gemm.sum_scales) by_row(gemm, work, column, sums, factor, [](float& sum, float scale) { sum *= scale; });
     }
-    if (gemm.bias) {
-      by_row(static_cast<const Element*>(gemm.bias), gemm, work, column, sums,
-             [](float& sum, float bias) { sum += bias; });
-    }
+    const auto bias = [&](const BlockPlace& place) {
+      const i64 first = i64(place.expert * place.halves + place.half) * kHalfRows * gemm.columns;
+      return float(static_cast<const Element*>(gemm.bias)[first + place.row]);
+    };
+    if (gemm.bias) by_row(gemm, work, column, sums, bias, [](float& sum, float value) { sum += value; });
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += kPassTokens) {
       if (first >= work.rows) break;

@@ -42,7 +42,8 @@ struct Pipeline {
   static constexpr int kBoxes = kWeightRowBytes / kBoxBytes;
   static constexpr int kTokenSlabs = C::Format::kFp8Tokens ? C::kSlabs / 2 : C::kSlabs;  // FP8's are twice as deep
   static constexpr bool kPremultiplied = C::Format::kFp8Tokens && C::kTokens > 64;       // see scale_products.cuh
-  static constexpr bool kCopiesScales = C::Format::kPlanes > 0 && !kPremultiplied;
+  using Scales = typename C::Format::template Scales<kStepDepth>;
+  static constexpr bool kCopiesScales = !__is_empty(Scales) && !kPremultiplied;
   static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
   static constexpr int kTokenWarps = C::kGather ? 2 : 1;
   static constexpr int kQueueSize = 4;
@@ -59,7 +60,7 @@ struct Pipeline {
   char staging[C::kConsumers][2][kStagingBytes];
   alignas(16) float token_scales[C::kStages][kPremultiplied ? 4 : kTokenSlabs]
                                 [C::Format::kFp8Tokens ? ceil_div(C::kTokens, 16) * 16 : 1];
-  typename C::Format::template Scales<kStepDepth> scales[C::kStages][kBlocks];
+  Scales scales[C::kStages][kBlocks];
   Work queue[kQueueSize];
   Barrier::ValueType full[C::kStages], empty[C::kStages];
   Barrier::ValueType landed[C::kStages];  // with kPaced, `full` leaves the weights to these

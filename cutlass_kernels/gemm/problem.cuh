@@ -36,7 +36,7 @@ struct Gemm {
   const void* scales;   // the format's
   union {
     const void* zeros;
-    const float* row_scales;  // [experts, weight rows], or null
+    const float* sum_scales;  // of rows or halves, or null
   };
   const void* input;
   void* out;         // [rows, columns]

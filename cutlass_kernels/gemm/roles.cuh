@@ -53,7 +53,11 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
   pipe.for_each_work([&](const Work& work) MOE_INLINE {
     const Gemm& gemm = gemms[Kernel::kGemms > 1 ? work.gemm : 0];
     bool transposed;
-    C::Ops::visit(gemm.op, [&](auto op) { transposed = decltype(op)::kTransposed; });
+    C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
+      using Op = decltype(op);
+      transposed = Op::kTransposed;
+      Epilogue<C, Op>::prefetch(gemm, work, work.column + consumer * Op::kColumns);
+    });
     Accumulators<C::kTokens> sums;
     if (C::Ops::kAllTransposed || (C::Ops::kAnyTransposed && transposed)) {
       Mainloop<C, C::Ops::kAnyTransposed>::run(pipe, cursor, gemm, work, consumer, sums);

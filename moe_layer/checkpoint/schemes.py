@@ -67,9 +67,9 @@ class Plain(Scheme):
 
     def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
         format = self.format
-        scales = [format.scale_shape(rows, depth, halves, plain=True)]
+        shapes = {name: format.plane_shape(name, rows, depth, halves, plain=True) for name in format.planes}
         data = Expected((format.data_dtype,), [(rows, depth // format.values_per_byte)])
-        return [data, Expected(format.scale_dtypes, scales), Expected(_BYTES, scales)]
+        return [data, *(Expected(dtypes, [shapes[name]]) for name, dtypes in format.planes.items())]
 
 
 @dataclass(frozen=True)

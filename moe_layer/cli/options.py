@@ -14,7 +14,7 @@ _FIELDS = ("group_size", "zero_points", "per_row")
 
 def add_format(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--format", choices=formats.FORMATS, help=f"of the routed experts (default: {default})")
-    parser.add_argument("--group-size", type=int, help="for int4: 32, 64 or 128 (default: 128)")
+    parser.add_argument("--group-size", type=int, help="32, 64 or 128 (default: 128 for int4, a row for int8)")
     parser.add_argument("--zero-points", action="store_true", default=None, help="for int4: a zero point a group")
     parser.add_argument("--per-row", action="store_true", default=None, help="for fp8_block: a scale for each row")
 

@@ -1,4 +1,4 @@
-"""The formats in which routed experts stay packed. `Fp8Block`, `Int4` and `Mxfp4` are public."""
+"""The formats in which routed experts stay packed. Those in `__all__` are public."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,13 @@ from moe_layer.formats.base import Format
 from moe_layer.formats.base import Projection as Projection
 from moe_layer.formats.fp8_block import Fp8Block
 from moe_layer.formats.int4 import Int4
+from moe_layer.formats.int8 import Int8
 from moe_layer.formats.mxfp4 import Mxfp4
+from moe_layer.formats.nvfp4 import Nvfp4
 
-__all__ = ["Fp8Block", "Int4", "Mxfp4"]
+__all__ = ["Fp8Block", "Int4", "Int8", "Mxfp4", "Nvfp4"]
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Fp8Block, Int4, Mxfp4)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Fp8Block, Int4, Int8, Mxfp4, Nvfp4)}
 for _format in FORMATS.values():
     _format.__module__ = __name__  # so that a pickle names only public paths
 

@@ -4,7 +4,7 @@ A format has two layouts. The *plain* one is what files hold, and what `quantize
 order, and the weight's row as the first axis of the scales. The one *in memory* is whatever suits the kernels.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -26,8 +26,9 @@ class Projection(NamedTuple):
     """One matrix of each expert. Every tensor has the expert as its first axis, until `select` takes one."""
 
     weight: Tensor  # [E, rows, depth], with either inner stride 1; with a format, its data
-    scales: Tensor | None = None  # this and the next are the planes, of which a format names those that it has
+    scales: Tensor | None = None  # this and the next two are the planes, of which a format names those that it has
     zeros: Tensor | None = None
+    global_scales: Tensor | None = None
     bias: Tensor | None = None  # [E, rows]
     format: "Format | None" = None
     halves: int = 1  # 2 where the rows are a gate's and an up's
@@ -66,6 +67,15 @@ def scales_of(packed: Projection) -> Tensor:
     return packed.scales
 
 
+def least_error(groups: Tensor, scales: Sequence[Tensor], rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each group's best among a few scales [..., 1]. `rounded(scale)` gives the groups in units of that scale."""
+    best, least = scales[0], torch.full_like(scales[0], torch.inf)
+    for scale in scales:
+        error = torch.linalg.vector_norm(torch.addcmul(groups, rounded(scale), scale, value=-1), dim=-1, keepdim=True)
+        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+    return best
+
+
 def chunks(weight: Tensor) -> Iterator[slice]:
     """Cuts the experts of a projection into runs whose temporaries are small."""
     step = max(1, (_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // weight[0].numel())
@@ -82,7 +92,9 @@ class Format(_Config):
     if TYPE_CHECKING:  # annotated at run time, these would count among the fields
         bits: ClassVar[int]  # of a weight
         data_dtype: ClassVar[torch.dtype]
-        scale_dtypes: ClassVar[tuple[torch.dtype, ...]]
+
+        @property
+        def scale_dtypes(self) -> tuple[torch.dtype, ...]: ...
 
     @property
     def planes(self) -> dict[str, tuple[torch.dtype, ...]]:
@@ -115,15 +127,20 @@ class Format(_Config):
         return dtype if dtype in self.scale_dtypes else self.scale_dtypes[0]
 
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
-        """The shape of each plane of one expert."""
         raise NotImplementedError
+
+    def plane_shape(self, plane: str, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
+        """For one expert."""
+        return (halves,) if plane == "global_scales" else self.scale_shape(rows, depth, halves, plain)
 
     def empty(self, like: Projection, dtype: torch.dtype, device: Device, plain: bool = False) -> Projection:
         """Room for the weights of `like`, in a layer of `dtype`."""
         (experts, rows, depth), room = like.shape, partial(torch.empty, device=device)
-        shape = (experts, *self.scale_shape(rows, depth, like.halves, plain))
         data = room(experts, rows, depth // self.values_per_byte, dtype=self.data_dtype)
-        planes = {name: room(shape, dtype=dtype if dtype in kinds else kinds[0]) for name, kinds in self.planes.items()}
+        planes = {}
+        for name, kinds in self.planes.items():
+            shape = self.plane_shape(name, rows, depth, like.halves, plain)
+            planes[name] = room(experts, *shape, dtype=dtype if dtype in kinds else kinds[0])
         return Projection(data, format=self, halves=like.halves).having(planes)
 
     def quantize(self, weight: Tensor, halves: int, scale_dtype: torch.dtype) -> Projection:
@@ -139,11 +156,11 @@ class Format(_Config):
         raise NotImplementedError
 
     def check_finite(self, packed: Projection, name: str) -> None:
-        if not self._finite(scales_of(packed)).all():
+        if not self._finite(packed).all():
             raise InputError(f"{name} holds NaN, infinity or a value too large for {self.name}")
 
-    def _finite(self, scales: Tensor) -> Tensor:
-        return scales.isfinite()
+    def _finite(self, packed: Projection) -> Tensor:
+        return scales_of(packed).isfinite()
 
     def to_memory(self, plain: Projection) -> Projection:
         return plain

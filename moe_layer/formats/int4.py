@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_layer.formats.base import Projection, scales_of
-from moe_layer.formats.nibbles import NibbleFormat, join, least_error, split
+from moe_layer.formats.base import Projection, least_error, scales_of
+from moe_layer.formats.nibbles import NibbleFormat, join, split
 
 GROUP_SIZES = (32, 64, 128)
 MIDDLE = 8

@@ -7,13 +7,12 @@ in memory, to [groups, rows].
 """
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from moe_layer.formats.base import Format, Projection, Shape
+from moe_layer.formats.base import Format, Projection, Shape, scales_of
 
 # For each pair p, the place in a half of each bit of its value, lowest bit first.
 Places = tuple[tuple[int, ...], ...]
@@ -28,15 +27,6 @@ def split(data: Tensor) -> Tensor:
     """Integers of any width to their nibbles as uint8, lowest first."""
     data = data.contiguous().view(torch.uint8)
     return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)
-
-
-def least_error(groups: Tensor, scales: Sequence[Tensor], rounded: Callable[[Tensor], Tensor]) -> Tensor:
-    """Each group's best among a few scales [..., 1]. `rounded(scale)` gives the groups in units of that scale."""
-    best, least = scales[0], torch.full_like(scales[0], torch.inf)
-    for scale in scales:
-        error = torch.linalg.vector_norm(torch.addcmul(groups, rounded(scale), scale, value=-1), dim=-1, keepdim=True)
-        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-    return best
 
 
 @functools.cache
@@ -89,4 +79,5 @@ class NibbleFormat(Format):
         return self._turned(packed, pairs.view(torch.uint8).unflatten(-1, (-1, 4, 4)).mT.flatten(-3))
 
     def _turned(self, packed: Projection, data: Tensor) -> Projection:
-        return packed.having({"weight": data} | {name: getattr(packed, name).mT for name in self.planes})
+        zeros = None if packed.zeros is None else packed.zeros.mT
+        return packed._replace(weight=data, scales=scales_of(packed).mT, zeros=zeros)

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from moe_layer.config import ACTIVATIONS, Activation
 from moe_layer.formats import Projection
-from moe_layer.formats.base import scales_of
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import tensor_map
 from moe_layer.kernels.device import NotCovered, check_gemm, device_at
-from moe_layer.kernels.memory import Matrix, address, dense_address
+from moe_layer.kernels.memory import Matrix, dense_address
 from moe_layer.kernels.packing import DENSE, Packing, packing_of
 from moe_layer.weights import ExpertWeights, SharedWeights
 
@@ -73,7 +72,7 @@ class Addresses:
 
     gemm: Gemm
     maps: dict[int, bytes]  # two tensor maps, for each number of slabs in a stage
-    others: tuple[int, int, int]  # the scales; the zero points, or scales by row; the bias
+    others: tuple[int, int, int]  # the scales; the zero points, or the scales of rows or halves; the bias
     start: int
     expert_bytes: int  # 0 unless the experts fill their memory without gaps
 
@@ -95,11 +94,11 @@ def locate(
     """A dense weight may be one matrix, [rows, depth]. `up` is its up half, if that is a tensor of its own."""
     weight, packing, planes = projection.weight, DENSE, (0, 0)
     if projection.format is not None:
-        scales, zeros = scales_of(projection), projection.zeros
-        if not (weight.is_contiguous() and scales.is_contiguous() and (zeros is None or zeros.is_contiguous())):
+        scales, *more = (getattr(projection, plane) for plane in projection.format.planes)
+        if not all(tensor.is_contiguous() for tensor in (weight, scales, *more)):
             raise NotCovered("the GEMM kernels need contiguous packed weights and scales")
-        packing = packing_of(projection.format, scales.dtype)
-        planes = (0, scales.data_ptr()) if scales.ndim == 2 else (scales.data_ptr(), address(zeros))
+        packing, second = packing_of(projection.format, scales.dtype), more[0].data_ptr() if more else 0
+        planes = (0, scales.data_ptr()) if scales.ndim == 2 else (scales.data_ptr(), second)
     place, half = (weight.data_ptr(), weight.stride()), None if up is None else (up.data_ptr(), up.stride())
     others, interleaved = (*planes, dense_address(projection.bias, copies)), projection.interleaved
     return _locate(weight.get_device(), dtype, weight.shape, place, activation, interleaved, half, packing, others)

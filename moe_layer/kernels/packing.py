@@ -50,13 +50,17 @@ class Packing(NamedTuple):
 
 DENSE = Packing("formats/dense.cuh", "Dense")
 
-# Each takes a format, and the C++ type of its scales if they are 16-bit.
+# Each takes a format, and the C++ type of its scales if they are floats.
 _PACKINGS: dict[str, Callable[[Any, str | None], Packing]] = {
     "fp8_block": lambda *_: Packing("formats/fp8.cuh", "Fp8"),
     "int4": lambda format, scale: Packing(
         "formats/int4.cuh", f"Int4<{format.group_size:d}, {format.zero_points:d}, {scale}>", format.group_size, 3
     ),
+    "int8": lambda format, scale: Packing(
+        "formats/int8.cuh", f"Int8<{format.group_size or 0:d}, {scale}>", format.group_size or 0, 2
+    ),
     "mxfp4": lambda *_: Packing("formats/mxfp4.cuh", "Mxfp4", 32, 1),
+    "nvfp4": lambda *_: Packing("formats/nvfp4.cuh", "Nvfp4", 32, 2),
 }
 
 

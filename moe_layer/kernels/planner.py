@@ -74,7 +74,8 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     if packing.fp8_tokens:
         return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
     if packing.expands:
-        return Variant(64, consumers=2, slabs=4, claim_lead=1), Variant(160, consumers=2, slabs=2, claim_lead=2)
+        slabs = 8 // packing.bits
+        return Variant(64, 2, slabs=2 * slabs, claim_lead=1), Variant(160, 2, slabs=slabs, claim_lead=2)
     # Rows that are in order come by TMA. Consumers that take turns with a tile each were no faster, even at depth 128.
     return NARROW._replace(gather=gather), WIDE._replace(gather=gather), PAIRED._replace(gather=gather)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moe_layer.config import Activation
 from moe_layer.formats import Projection
+from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.jit.launch import tensor_map
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels import planner
@@ -14,6 +15,7 @@ from moe_layer.kernels.combining import combine
 from moe_layer.kernels.device import NotCovered, device_at
 from moe_layer.kernels.gemms import SLAB_ROW_BYTES, Addresses, locate, locate_experts, locate_shared, tuning
 from moe_layer.kernels.memory import Matrix, address, current_queue, dense, matrix, vector_rows
+from moe_layer.kernels.packing import launch_quantize
 from moe_layer.kernels.routing import launch_logits
 from moe_layer.kernels.variants import TOKEN_BOX, clear_kernel
 from moe_layer.weights import ExpertWeights, SharedWeights
@@ -62,9 +64,13 @@ def _gemm(
     device, queue = device_at(index), current_queue(index)
     plan = planner.plan_tile(weights.gemm, planner.size_class(rows), gather is not None, x.dtype, device)
     x, offsets, gather, counter = vector_rows(x), dense(offsets), dense(gather), x.new_empty(1, dtype=torch.int32)
+    source, packing = matrix(x), weights.gemm.packing
+    if packing.fp8_tokens:
+        quantized = x.new_empty((len(x), packing.token_bytes(x.shape[1])), dtype=torch.uint8)
+        source = launch_quantize(queue, source, x.shape[1], x.dtype, packing, quantized.data_ptr())
     queue.launch(clear_kernel(device), 1, data=counter.data_ptr(), size=1)
     launch_tile(
-        queue, plan, weights, matrix(x), out.data_ptr(), activation,
+        queue, plan, weights, source, out.data_ptr(), activation,
         rows=rows, claimed=counter.data_ptr(), offsets=address(offsets), sources=address(gather), zero_rest=True,
     )  # fmt: skip
     return out
@@ -73,6 +79,15 @@ def _gemm(
 def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, gather: Tensor | None) -> Tensor:
     copies: list[Tensor] = []
     return _gemm(x, locate(Projection(weight, bias=bias), x.dtype, copies), offsets, gather)
+
+
+def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
+    copies: list[Tensor] = []
+    weights = locate(projection, x.dtype, copies)
+    ragged = weights.gemm.packing.fp8_tokens and weights.gemm.columns % (2 * BLOCK)
+    if projection.halves > 1 and (ragged or projection.global_scales is not None):
+        raise NotCovered("the GEMM kernels keep a gate's scales apart from its up's only under an activation of ours")
+    return _gemm(x, weights, offsets)
 
 
 def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:

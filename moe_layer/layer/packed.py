@@ -16,6 +16,7 @@ from moe_layer.weights import PROJECTIONS, ExpertWeights, blank_projections
 
 # A state dict says, for each expert, which order of the kernels' its data is in. One that does not say has order 1.
 ORDER_KEY, _ORDER = "packed_order", 1
+_GATE_UP, _DOWN = ((name, *(f"{name}_{field}" for field in Projection._fields[1:5])) for name in PROJECTIONS)
 
 
 class PackedBuffers(Stateful):
@@ -58,20 +59,18 @@ class PackedBuffers(Stateful):
         for name, own in buffers(self).items():
             given = state.get(prefix + name)
             if isinstance(given, Tensor) and given.dtype != own.dtype:
-                if not (name.endswith("_scales") and given.dtype in self.format.scale_dtypes):
+                if not (name.endswith("proj_scales") and given.dtype in self.format.scale_dtypes):
                     return f"{prefix}{name} is {given.dtype}, but {self.format} needs {own.dtype}"
                 buffers(self)[name] = own.to(given.dtype)
         return None
 
     def _packed_weights(self, halves: int) -> ExpertWeights:
-        own, format = buffers(self), self.format
-        first, second = getattr(self, "gate_up_proj_bias", None), getattr(self, "down_proj_bias", None)
-        gate_up = own["gate_up_proj"], own["gate_up_proj_scales"], own.get("gate_up_proj_zeros")
-        down = own["down_proj"], own["down_proj_scales"], own.get("down_proj_zeros")
-        return ExpertWeights(
-            Projection(*gate_up, first, format, halves),
-            Projection(*down, second, format),
-        )
+        return ExpertWeights(self._projection(_GATE_UP, halves), self._projection(_DOWN, 1))
+
+    def _projection(self, names: tuple[str, ...], halves: int) -> Projection:
+        own, (data, scales, zeros, global_scales, bias) = buffers(self), names
+        tensors = own[data], own[scales], own.get(zeros), own.get(global_scales), getattr(self, bias, None)
+        return Projection(*tensors, self.format, halves)
 
 
 class PackedExperts(PackedBuffers, Experts):

@@ -125,7 +125,7 @@ class Experts(Part):
     def _weights(self) -> ExpertWeights:
         gate_up, down, first, second = members(self, "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
         halves = 1 + self.activation.gated
-        return ExpertWeights(Projection(gate_up, None, None, first, None, halves), Projection(down, None, None, second))
+        return ExpertWeights(Projection(gate_up, bias=first, halves=halves), Projection(down, bias=second))
 
     def _projections(self) -> dict[str, Projection]:
         return dict(zip(PROJECTIONS, self._weights(), strict=True))

@@ -18,8 +18,8 @@ from moe_layer.layer.packed import ORDER_KEY, PackedExperts
 def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
     """A new layer, on the same device, whose routed experts are in `format`. It shares no memory with `layer`.
 
-    `format` is "fp8_block", "int4", "mxfp4", or an object from `moe_layer.formats`. No calibration data is used.
-    Experts that are packed in another format are rounded a second time.
+    `format` is "fp8_block", "int8", "int4", "mxfp4", "nvfp4", or an object from `moe_layer.formats`. No calibration
+    data is used. Experts that are packed in another format are rounded a second time.
     """
     if not isinstance(layer, MoELayer):
         raise InputError(f"quantize takes a MoELayer, not a {type(layer).__name__}; for a model, use load_model")

@@ -119,7 +119,7 @@ def router(x: Tensor, weights: RouterWeights, config: RouterConfig) -> RouterWei
     return weights if widened is selection_bias else RouterWeights(weight, bias, widened)
 
 
-def _projection(x: Tensor, name: str, given: Projection, shape: tuple[int, int, int]) -> None:
+def projection(x: Tensor, name: str, given: Projection, shape: tuple[int, int, int]) -> None:
     """`shape` is its own when dense."""
     (count, rows, depth), format, device = shape, given.format, x.device
     if format is None:
@@ -127,7 +127,7 @@ def _projection(x: Tensor, name: str, given: Projection, shape: tuple[int, int, 
     else:
         tensor(name, given.weight, (count, rows, depth // format.values_per_byte), (format.data_dtype,), device)
         for plane, dtypes in format.planes.items():
-            planes = (count, *format.scale_shape(rows, depth, given.halves))
+            planes = (count, *format.plane_shape(plane, rows, depth, given.halves))
             tensor(f"{name}_{plane}", getattr(given, plane), planes, dtypes, device)
     if given.bias is not None:
         tensor(name + "_bias", given.bias, (count, rows), (x.dtype,), device)
@@ -146,8 +146,8 @@ def experts(x: Tensor, weights: ExpertWeights, activation: Activation) -> int:
     if format is not None:
         width *= format.values_per_byte
         format.check_widths(hidden, width)
-    _projection(x, "experts.gate_up_proj", gate_up, (count, gate_up.halves * width, hidden))
-    _projection(x, "experts.down_proj", down, (count, hidden, width))
+    projection(x, "experts.gate_up_proj", gate_up, (count, gate_up.halves * width, hidden))
+    projection(x, "experts.down_proj", down, (count, hidden, width))
     if gate_up.format != format or (format is not None and scales_of(gate_up).dtype != scales_of(down).dtype):
         raise InputError("experts.gate_up_proj and experts.down_proj differ in their format or their scales' dtype")
     return count

@@ -8,9 +8,9 @@ from torch import Tensor
 from moe_layer import kernels, reference
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.errors import InputError
-from moe_layer.ops import checks
+from moe_layer.formats import Projection
+from moe_layer.ops import checks, stages
 from moe_layer.ops.operator import Operator, empty_like
-from moe_layer.ops.stages import empty_routing
 from moe_layer.reference import pipeline
 from moe_layer.torch_internals import is_traced
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
@@ -40,9 +40,10 @@ def _moe_with_grad(
 _ROUTER: Operator[[Tensor, RouterWeights, RouterConfig, bool], tuple[Tensor, Tensor]] = Operator(
     kernels.router,
     reference.router,
-    lambda x, weights, config, _: empty_routing(x, config),
+    lambda x, weights, config, _: stages.empty_routing(x, config),
     lambda *args: _routing_with_grad(*args)[1],
 )
+_PROJECT = Operator(kernels.project, pipeline.project, lambda x, _, given: x.new_empty(x.shape[0], given.shape[1]))
 _FFN = Operator(kernels.ffn, reference.ffn, empty_like)
 # Gradients are neither batch invariant nor made in pieces.
 _EXPERTS = Operator(
@@ -74,6 +75,14 @@ def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activati
     count = checks.experts(x, experts, activation)
     checks.tensor("offsets", offsets, (count + 1,), checks.INDICES, x.device)
     return _FFN(x, checks.as_int32(offsets).contiguous(), experts, activation)
+
+
+def project(x: Tensor, offsets: Tensor, projection: Projection, gather: Tensor | None = None) -> Tensor:
+    """`grouped_gemm` with a projection in any format. `offsets` and `gather` come from `dispatch`."""
+    if projection.format is None:
+        return stages.grouped_gemm(x, projection.weight, offsets, bias=projection.bias, gather=gather)
+    checks.projection(x, "the projection", projection, (offsets.shape[0] - 1, projection.shape[1], x.shape[1]))
+    return _PROJECT(x if gather is None else x[gather], offsets, projection)
 
 
 def in_pieces(

@@ -67,6 +67,13 @@ def _project_packed(x: Tensor, projection: Projection) -> Tensor:
     return y if projection.bias is None else y + projection.bias
 
 
+def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
+    def outputs(runs: list[Tensor], experts: list[int]) -> list[Tensor]:
+        return [_project_packed(run, projection.select(e)).to(x.dtype) for run, e in zip(runs, experts, strict=True)]
+
+    return map_runs(x.contiguous(), offsets, projection.shape[1], outputs)
+
+
 def _packed_expert(x: Tensor, expert: int, experts: ExpertWeights, activation: Activation) -> Tensor:
     """Like the kernels, this rounds only the activation and the output: with FP8, any more would flip roundings."""
     activated = activate(_project_packed(x, experts.gate_up.select(expert)), activation).to(x.dtype)

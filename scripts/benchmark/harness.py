@@ -27,8 +27,9 @@ SHAPES: dict[str, Shape] = {
 }
 TOKENS = (1, 8, 64, 512, 4096, 16384)
 
-WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "int4": 0.5 + 2 / 128, "mxfp4": 0.5 + 1 / 32}
-ERROR_LIMIT = {"bf16": 0.01, "fp8": 0.08, "int4": 0.25, "mxfp4": 0.25}  # against the unquantised layer
+WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "int8": 1, "int4": 0.5 + 2 / 128, "mxfp4": 0.5 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
+# Against the unquantised layer.
+ERROR_LIMIT = {"bf16": 0.01, "fp8": 0.08, "int8": 0.03, "int4": 0.25, "mxfp4": 0.25, "nvfp4": 0.25}
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:

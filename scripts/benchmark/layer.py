@@ -10,7 +10,11 @@ from scripts.benchmark.harness import Forward, Layer
 from scripts.benchmark.runner import Case
 
 OURS = "ours"
-OUR_FORMATS = {OURS: None, "ours-fp8": "fp8_block", "ours-int4": "int4", "ours-mxfp4": "mxfp4"}
+OUR_FORMATS = {
+    OURS: None,
+    "ours-fp8": "fp8_block",
+    **{f"ours-{name}": name for name in ("int8", "int4", "mxfp4", "nvfp4")},
+}
 
 
 class Implementation(NamedTuple):
@@ -31,6 +35,8 @@ IMPLEMENTATIONS = {
     "ours-fp8": Implementation("ours:fp8_block", "fp8"),
     "ours-int4": Implementation("ours:int4", "int4"),
     "ours-mxfp4": Implementation("ours:mxfp4", "mxfp4", against="ours-int4"),
+    "ours-nvfp4": Implementation("ours:nvfp4", "nvfp4", against="ours-mxfp4"),
+    "ours-int8": Implementation("ours:int8", "int8"),
     "transformers": Implementation("peers.stock:qwen3_block", rival=True),
     "vllm": Implementation("peers.vllm:triton_bf16", rival=True),
     "sonic": Implementation("peers.sonic:autotuned", rival=True),

@@ -40,4 +40,4 @@ def packed(format: str, layer: Layer, tokens: int) -> Forward:
     return layer.quantized[format]
 
 
-fp8_block, int4, mxfp4 = (partial(packed, format) for format in ("fp8_block", "int4", "mxfp4"))
+fp8_block, int8, int4, mxfp4, nvfp4 = (partial(packed, f) for f in ("fp8_block", "int8", "int4", "mxfp4", "nvfp4"))

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from moe_layer import formats, quantize
-from moe_layer.formats import Fp8Block, Int4, Projection
+from moe_layer.formats import Fp8Block, Int4, Int8, Projection
 from moe_layer.weights import ExpertWeights
 from tests import oracle
 from tests.builders import make_layer, randn
 
 HIDDEN, WIDTH = 512, 384
 DEFAULTS = [kind() for kind in formats.FORMATS.values()]
-VARIANTS = [Fp8Block(per_row=True), Int4(group_size=32, zero_points=True), Int4(group_size=64)]
+VARIANTS = [Fp8Block(per_row=True), Int4(group_size=32, zero_points=True), Int4(group_size=64), Int8(group_size=32)]
+VARIANTS += [Int8(group_size=128)]
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 MXFP4_BITS = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 13, 11, 10))  # sign, then magnitude, for each pair
 
@@ -30,6 +31,7 @@ def packed_layer(device, format, dtype=torch.bfloat16, **fields):
         experts, rows, depth = weight.shape
         factors = randn(experts, -(-rows // 64), -(-depth // 32), device=device, dtype=dtype, seed=seed).clamp(-2, 1)
         weight.mul_(factors.exp2().repeat_interleave(64, 1).repeat_interleave(32, 2)[:, :rows, :depth] * 0.75)
+    layer.experts.gate_up_proj[::2, : layer.config.intermediate_size] /= 2  # a gate's global scale is not its up's
     return quantize(layer, format)
 
 
@@ -44,8 +46,11 @@ def _codes(data, name):
     return torch.stack(pairs, dim=-3).flatten(-4)
 
 
-def decode(format, data, scales, zeros, halves):
+def decode(projection):
     """The fp32 weight [E, N, K] of a projection as it lies in memory."""
+    format, data, scales, zeros, halves = (
+        getattr(projection, f) for f in ["format", "weight", "scales", "zeros", "halves"]
+    )
     if format.name == "fp8_block":
         if scales.ndim == 2:
             return data.float() * scales[..., None]
@@ -57,16 +62,25 @@ def decode(format, data, scales, zeros, halves):
     def spread(values):
         return values.mT.float().repeat_interleave(format.group_size, dim=-1)
 
+    if format.name == "int8":
+        column = torch.arange(data.shape[-1], device=data.device)
+        values = data[..., column // 16 * 16 + column % 8 // 2 * 4 + column % 2 * 2 + column % 16 // 8].float()
+        return values * (spread(scales) if format.group_size else scales[..., None])
     codes = _codes(data, format.name)
     if format.name == "int4":
         return (codes - (8 if zeros is None else spread(zeros))) * spread(scales)
-    assert format.name == "mxfp4", f"no decoder for {format.name}"
-    return torch.tensor(E2M1, device=data.device)[codes & 7] * (1 - 2 * (codes >> 3)) * (spread(scales) - 127).exp2()
+    values = torch.tensor(E2M1, device=data.device)[codes & 7] * (1 - 2 * (codes >> 3))
+    if format.name == "mxfp4":
+        return values * (spread(scales) - 127).exp2()
+    assert format.name == "nvfp4", f"no decoder for {format.name}"
+    row, column = (torch.arange(size, device=data.device) for size in codes.shape[1:])
+    scales = scales.view(torch.float8_e4m3fn).float()[:, column // 32, 2 * row[:, None] + column // 16 % 2]
+    return values * scales / projection.global_scales[:, row // (len(row) // halves), None]
 
 
 def dense_twin(experts):
     """The bundle of a module of packed experts, decoded to fp32."""
-    dense = (Projection(decode(p.format, *p[:3], p.halves), bias=p.bias, halves=p.halves) for p in experts._weights())
+    dense = (Projection(decode(p), bias=p.bias, halves=p.halves) for p in experts._weights())
     return ExpertWeights(*dense)
 
 

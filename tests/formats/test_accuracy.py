@@ -3,11 +3,22 @@
 import pytest
 import torch
 
-from moe_layer import Activation, MoELayer, RouterConfig
-from moe_layer.formats import Fp8Block, Int4, Mxfp4
+from moe_layer import Activation, MoELayer, RouterConfig, ops
+from moe_layer.formats import Fp8Block, Int4, Int8, Mxfp4, Nvfp4
+from moe_layer.ops import fused
 from tests import oracle
 from tests.builders import FULL, make_config, make_routing, misaligned, poison, randn, strided
-from tests.formats.cases import HIDDEN, assert_close, each, each_default, each_format, expected, packed_layer
+from tests.formats.cases import (
+    HIDDEN,
+    assert_close,
+    decode,
+    e4m3_rounded,
+    each,
+    each_default,
+    each_format,
+    expected,
+    packed_layer,
+)
 
 TOKENS = (1, 8, 40, 300, 3001)
 
@@ -49,6 +60,9 @@ RAGGED = {
     Int4(group_size=64): [(320, 192)],
     Int4(group_size=32, zero_points=True): [(160, 96), (32, 32)],
     Mxfp4(): [(320, 192), (160, 96)],
+    Nvfp4(): [(320, 192), (160, 96), (32, 32)],
+    Int8(): [(320, 192), (144, 48)],
+    Int8(group_size=32): [(160, 96)],
 }
 
 
@@ -111,6 +125,35 @@ def test_batch_invariance(device, format):
     x = randn(6 if device == "cpu" else 300, HIDDEN, device=device)
     y = layer(x)
     assert all(torch.equal(layer(x[:count]), y[:count]) for count in (1, 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each([Int8(), Int8(group_size=32), Nvfp4()])
+def test_every_stored_value_and_scale_expands_as_specified(device, format, dtype):
+    """Other quantisers use codes that ours does not, such as subnormal scales. An identity reads the weights back."""
+    down = packed_layer(device, format, dtype).experts._weights().down
+    generator = torch.Generator(device).manual_seed(0)
+    down.weight.view(torch.uint8).random_(256, generator=generator)
+    if format.name == "nvfp4":
+        down.scales.random_(256, generator=generator)[down.scales & 127 == 127] = 0  # all but NaN
+        down.global_scales.fill_(1)[1] = 0.25
+    eye = torch.eye(down.shape[2], device=device, dtype=dtype)
+    y = fused.project(eye, eye.new_tensor([0, 0] + [1] * 15, dtype=torch.int32) * len(eye), down)
+    assert torch.equal(y.T, decode(down)[1].to(dtype))
+
+
+@each_default
+def test_each_projection_alone(device, format, monkeypatch, recwarn):
+    """As under an activation that is none of ours. No kernel then keeps NVFP4's two global scales apart."""
+    monkeypatch.setenv("MOE_LAYER_STRICT", str(format.name != "nvfp4"))
+    offsets = ops.dispatch(make_routing(75, device)[0], 16).offsets
+    for projection in packed_layer(device, format, expert_bias=True).experts._weights():
+        x = randn(310, projection.shape[2], device=device)
+        wanted = oracle.grouped_gemm(
+            e4m3_rounded(x) if format.fp8_tokens else x, decode(projection), offsets, projection.bias
+        )
+        poison(device)
+        oracle.assert_tokens_close(fused.project(x, offsets, projection), wanted)
 
 
 def test_ragged_fp8_blocks(device):

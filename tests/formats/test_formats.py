@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import MoEError, formats
-from moe_layer.formats import Fp8Block, Int4, Mxfp4, Projection
+from moe_layer.formats import Fp8Block, Int4, Int8, Mxfp4, Projection
 from tests.builders import randn
 from tests.formats.cases import DEFAULTS, E2M1, VARIANTS, decode, e4m3_rounded, each_format
 
@@ -32,10 +32,10 @@ def test_any_bits_in_memory_decode_as_specified(device, format):
     packed.scales.random_(100, 140, generator=generator)
     if "zeros" in format.planes:
         packed.zeros.random_(16, generator=generator)
+    if "global_scales" in format.planes:
+        packed.global_scales.uniform_(0.1, 10, generator=generator)
     plain = format.to_plain(packed)
-    torch.testing.assert_close(
-        format.dequantize(plain), decode(format, *packed[:3], 2), rtol=1e-6, atol=0, equal_nan=True
-    )
+    torch.testing.assert_close(format.dequantize(plain), decode(packed), rtol=1e-6, atol=0, equal_nan=True)
     again = format.to_memory(plain)
     assert torch.equal(again.weight.view(torch.uint8), packed.weight.view(torch.uint8))
     assert torch.equal(again.scales, packed.scales)
@@ -62,8 +62,16 @@ def round_to_nearest(format, weight):
                 scale = block.abs().max() / block.new_full((), 448)
                 block.copy_((block / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale)
         return [result]
-    groups = weight.unflatten(-1, (-1, format.group_size))
+    groups = weight.unflatten(-1, (-1, format.group_size or weight.shape[-1]))
     amax = groups.abs().amax(-1, keepdim=True)
+    if format.name == "int8":
+        scales = ((amax / levels).to(format.scale_dtypes[0]).float() for levels in (127, 127.5))
+        return [((groups / scale).round().clamp(-128, 127) * scale).flatten(-2) for scale in scales]
+    if format.name == "nvfp4":
+        each_half = amax.unflatten(1, (2, -1)).amax((2, 3), keepdim=True)
+        unit = each_half.expand(-1, -1, weight.shape[1] // 2, -1, -1).flatten(1, 2) / (6 * 448)
+        scale = (amax / 6 / unit).clamp(max=448).to(torch.float8_e4m3fn).float() * unit
+        return [(nearest_e2m1(groups / scale) * scale).flatten(-2)]
     if format.name == "mxfp4":
         scales = (amax.log2().floor() - 2).exp2(), (amax / 6).log2().ceil().exp2()
         return [(nearest_e2m1(groups / scale) * scale).flatten(-2) for scale in scales]
@@ -122,8 +130,9 @@ def test_a_format_is_a_frozen_value(format):
         (lambda: Int4(group_size=16), "group_size must be 32, 64 or 128, not 16"),
         (lambda: Int4(group_size=32.0), "group_size"),
         (lambda: Int4(zero_points=1), "zero_points must be True or False"),
+        (lambda: Int8(group_size=16), "None, 32, 64 or 128, not 16"),
         (lambda: Fp8Block(per_row="yes"), "per_row"),
-        (lambda: formats.resolve("nf4"), "'fp8_block', 'int4', 'mxfp4'.*not 'nf4'"),
+        (lambda: formats.resolve("nf4"), "'fp8_block', 'int4', 'int8', 'mxfp4', 'nvfp4'.*not 'nf4'"),
         (lambda: formats.resolve(Int4), "a weight format must be"),
         (lambda: formats.from_dict({"name": "mxfp4", "group_size": 16}), "no field 'group_size'"),
     ],

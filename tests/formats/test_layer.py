@@ -16,6 +16,7 @@ from tests.formats.cases import assert_same_bits, dense_twin, each_default, each
 SIZES = {"hidden_size": 256, "intermediate_size": 128}
 # Bits a weight, and the most relative error of normal weights.
 BUDGETS = {"fp8_block": (8.2, 0.03), "int4": (4.8, 0.11), "mxfp4": (4.25, 0.12)}
+BUDGETS |= {"int8": (8.5, 0.008), "nvfp4": (4.51, 0.1)}
 
 
 def dense_layer(device="cpu", dtype=torch.bfloat16):

@@ -71,7 +71,7 @@ def assemble(
     model, info = stand_in.from_pretrained(None, state_dict=state, **options | {"dtype": dtype})
     model.__class__ = model_class
     for path, experts in held_back.items():
-        packed_module.install(model, path, experts)
+        packed_module.install(model, path, experts._weights(), experts.dtype)
     for path, tensors in in_fp32.items():
         _keep_in_fp32(model.get_submodule(path), tensors)
     if source.find(GENERATION_CONFIG):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_layer import reference
 from moe_layer.config import ACTIVATIONS, Activation
-from moe_layer.errors import ConfigError, UnsupportedError
+from moe_layer.errors import ConfigError
 from moe_layer.hf.recognising import fp8
 from moe_layer.hf.recognising.assumptions import Assumptions
 from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
@@ -26,8 +26,6 @@ def plan_experts(module: Any, batch_invariant: bool = False) -> ExpertsPlan:
         fp8.check(module)
     weights = weights_of(module, plan)
     activation = None if plan.post_norm else _identify(module, weights.down.shape[2], plan.interleaved)
-    if activation is None and weights.down.format is not None:
-        raise UnsupportedError(f"the activation of {type(module).__name__} is none of ours, which packed experts need")
     assumptions = Assumptions(module, [path for path, _ in module.named_modules() if path.startswith("act_fn")])
     return replace(plan, activation=activation, batch_invariant=batch_invariant, assumptions=assumptions)
 

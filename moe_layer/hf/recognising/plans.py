@@ -91,17 +91,16 @@ def dtype_of(module: Any) -> torch.dtype:
 
 
 def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:
+    if isinstance(module, PackedBuffers):
+        return module._packed_weights(plan.halves)
     gate_up, down = members(module, plan.gate_up, "down_proj")
-    if down.element_size() == 1:
-        if isinstance(module, PackedBuffers):
-            return module._packed_weights(plan.halves)
-        if fp8.is_fp8(module):
-            return fp8.weights_of(module, plan.gate_up)
+    if down.element_size() == 1 and fp8.is_fp8(module):
+        return fp8.weights_of(module, plan.gate_up)
     if plan.transposed:
         gate_up, down = gate_up.mT, down.mT
     first, second = members(module, plan.gate_up + "_bias", "down_proj_bias") if plan.has_bias else (None, None)
-    gate_up = Projection(gate_up, None, None, first, None, plan.halves, plan.interleaved)
-    return ExpertWeights(gate_up, Projection(down, None, None, second))
+    gate_up = Projection(gate_up, bias=first, halves=plan.halves, interleaved=plan.interleaved)
+    return ExpertWeights(gate_up, Projection(down, bias=second))
 
 
 def tensors_at(modules: list[Any], slots: tuple[Slot | None, ...]) -> list[Any]:

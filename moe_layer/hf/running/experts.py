@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_layer import ops
 from moe_layer.hf.accelerate_internals import is_wrapped
 from moe_layer.hf.recognising.experts import own_activation, plan_experts
+from moe_layer.hf.recognising.fp8 import is_fp8
 from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
 from moe_layer.hf.transformers_internals import norm_after_expert
 from moe_layer.ops import fused
@@ -28,13 +29,12 @@ def _current_plan(module: Any) -> ExpertsPlan:
     """Experts that were chosen by name, copied or changed get a new plan here."""
     plan: ExpertsPlan | None = module.__dict__.get("_moe_layer_plan")
     modules = plan and plan.assumptions and plan.assumptions.modules(module)
-    if plan and modules and not any(map(_is_watched, modules[1:])):
-        return plan
-    # The stages call the module's own activation, so they are right whatever it is. A trace cannot compare values.
-    if module.down_proj.element_size() > 1 and (modules or torch.compiler.is_compiling()):
+    if plan and modules:
+        # The stages call the module's own activation, so they are right whatever it is.
+        return layout(module) if any(map(_is_watched, modules[1:])) else plan
+    if torch.compiler.is_compiling() and not is_fp8(module):  # a trace cannot compare values
         return layout(module)
-    if not (plan and modules):
-        plan = module._moe_layer_plan = _plan_untraced(module, plan is not None and plan.batch_invariant)
+    plan = module._moe_layer_plan = _plan_untraced(module, plan is not None and plan.batch_invariant)
     return plan
 
 
@@ -72,10 +72,10 @@ def _in_stages(
         x = x[tokens] * weights.flatten()[slots, None].to(x.dtype)
         weights = torch.ones_like(weights)
     gather = None if plan.weight_inputs else tokens
-    projected = ops.grouped_gemm(x, experts.gate_up.weight, offsets, bias=experts.gate_up.bias, gather=gather)
-    y = ops.grouped_gemm(
-        own_activation(module, projected).to(x.dtype), experts.down.weight, offsets, bias=experts.down.bias
-    )
+    projected = fused.project(x, offsets, experts.gate_up, gather)
+    if plan.interleaved and not experts.gate_up.interleaved:  # packed experts have the gate's rows first
+        projected = torch.stack(projected.chunk(2, dim=-1), dim=-1).flatten(-2)
+    y = fused.project(own_activation(module, projected).to(x.dtype), offsets, experts.down)
     if plan.post_norm:
         y = norm_after_expert(module, y, ids.flatten()[slots].clamp(0, count - 1)).to(x.dtype)
     return ops.combine(y, rows, weights)

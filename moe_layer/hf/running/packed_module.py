@@ -11,8 +11,9 @@ from moe_layer.errors import UnsupportedError
 from moe_layer.hf.classes import PICKLED, Swapped, set_class, unpickle
 from moe_layer.hf.recognising.experts import plan_experts
 from moe_layer.hf.running import experts as routed
-from moe_layer.layer import PackedBuffers, PackedExperts
+from moe_layer.layer import PackedBuffers
 from moe_layer.torch_internals import buffers, parameters
+from moe_layer.weights import PROJECTIONS, ExpertWeights
 
 
 class PackedModule(Swapped, PackedBuffers, pickled_as="packed experts"):
@@ -43,13 +44,15 @@ def empty_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: torch.empty(0) for name, _ in module.named_parameters(recurse=False)}
 
 
-def install(model: nn.Module, path: str, experts: PackedExperts) -> None:
-    """Moves the packed tensors into the module at `path`."""
+def install(model: nn.Module, path: str, experts: ExpertWeights, dtype: torch.dtype) -> None:
+    """Gives the module at `path` those packed experts in place of its own. `dtype` is that of its tokens."""
     module = model.get_submodule(path)
     parameters(module).clear()
-    parameters(module).update(parameters(experts))
-    buffers(module).update(buffers(experts))
-    vars(module).update(format=experts.format, _dtype=experts.dtype)
+    for name, projection in zip(PROJECTIONS, experts, strict=True):
+        buffers(module).update(projection._replace(bias=None).named(name))
+        if projection.bias is not None:
+            parameters(module)[f"{name}_bias"] = nn.Parameter(projection.bias, requires_grad=False)
+    vars(module).update(format=experts.down.format, _dtype=dtype)
     set_class(module, PackedModule)
     while path:
         path = path.rpartition(".")[0]

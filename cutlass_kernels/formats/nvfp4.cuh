@@ -1,0 +1,61 @@
+// weight = e2m1 * e4m3 scale / global scale, in groups of 16. The first product is exact, and the sums are divided.
+//
+// The values become bf16 as in mxfp4.cuh, 2^126 times too small. A scale times 2^118 still fits a bf16, so one
+// multiplication leaves a weight 2^8 times too small, which the epilogue makes good.
+#pragma once
+
+#include "formats/mxfp4.cuh"
+
+namespace moe {
+
+struct Nvfp4 {
+  static constexpr int kBits = 4, kPlanes = 2;
+  static constexpr bool kFp8Tokens = false, kExpands = true, kScalesSums = true;
+
+  // A run of 32 values has two scales.
+  template <int kDepth>
+  using Scales = GroupValues<unsigned short, 32, kDepth>;
+
+  template <int kDepth>
+  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
+    to.load(gemm.scales, gemm, place);
+  }
+
+  static MOE_DEVICE const float* sum_scale(const Gemm& gemm, const BlockPlace& place) {
+    return gemm.sum_scales + place.expert * place.halves + place.half;
+  }
+  static MOE_DEVICE float factor(float global_scale) { return __fdividef(256.0f, global_scale); }
+
+  struct Fetched {
+    u32 words[4], scales[4];
+  };
+
+  template <int kBoxBytes, bool, class S>
+  static MOE_DEVICE Fetched fetch(u32 block, const S& scales, int slab) {
+    Fetched fetched;
+    load_fragment<kBoxBytes>(fetched.words, block, 32 * slab);
+#pragma unroll
+    for (int m = 0; m < 4; ++m) fetched.scales[m] = scales.at(slab, m);
+    return fetched;
+  }
+
+  template <class Element>
+  static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
+    using Two = Pair<bf16>;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      // Each byte and its sign fill a half. In a bf16's places, an e4m3's bits make it 2^120 times too small.
+      u32 spread;
+      asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(spread) : "r"(fetched.scales[m]));
+      const Two lift = bit_cast<Two>(0x7b007b00);  // 2^119
+      const Two scales = __hmul2(__hmul2(bit_cast<Two>(spread << 4 & 0x87f087f0), lift), lift);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const Two scale = p < 2 ? __low2bfloat162(scales) : __high2bfloat162(scales);
+        fragment_of(fragments, m, p) = from_bf16<Element>(__hmul2(Mxfp4::pair(fetched.words[m], p), scale));
+      }
+    }
+  }
+};
+
+}  // namespace moe
