@@ -29,7 +29,7 @@ SIZES = {
     "vocab_size": 128,
 }
 
-_WHOLE_MODEL = {
+WHOLE_MODEL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
@@ -40,7 +40,7 @@ _WHOLE_MODEL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_LATENT_ATTENTION = {
+LATENT_ATTENTION = {
     "kv_lora_rank": 16,
     "q_lora_rank": 16,
     "qk_rope_head_dim": 16,
@@ -54,8 +54,8 @@ MODELS = {
     "qwen3_next": {"layer_types": ["full_attention"] * 2},
     "olmoe": {},
     "granitemoe": {},
-    "deepseek_v2": {**_LATENT_ATTENTION, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": {**_LATENT_ATTENTION, "first_k_dense_replace": 1, "num_hidden_layers": 3},
+    "deepseek_v2": {**LATENT_ATTENTION, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": {**LATENT_ATTENTION, "first_k_dense_replace": 1, "num_hidden_layers": 3},
     "glm4_moe": {},
     "gpt_oss": {},
     "llama4_text": {"num_experts_per_tok": 1},
@@ -82,7 +82,7 @@ def place(module, device):
 def config_of(model_type, **changes):
     config_class = transformers.CONFIG_MAPPING[model_type]
     known = config_class().to_dict()
-    values = {name: value for name, value in (SIZES | _WHOLE_MODEL).items() if name in known}
+    values = {name: value for name, value in (SIZES | WHOLE_MODEL).items() if name in known}
     return config_class(**values | MODELS[model_type] | changes)
 
 
