@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig
 
+from moe_layer import formats
 from moe_layer.errors import InputError, UnsupportedError
+from moe_layer.formats import Format
 from moe_layer.hf.accelerate_internals import execution_device, is_wrapped, only_placed
 from moe_layer.hf.classes import Swapped, set_class
 from moe_layer.hf.recognising import plans
@@ -15,12 +18,15 @@ from moe_layer.hf.recognising.block import plan_block
 from moe_layer.hf.recognising.experts import plan_experts
 from moe_layer.hf.recognising.fp8 import is_fp8
 from moe_layer.hf.recognising.plans import BlockPlan
+from moe_layer.hf.recognising.roles import own_tensors
 from moe_layer.hf.report import LayerReport, SwapReport
 from moe_layer.hf.running.block import Block, Llama4Block, Llama4Experts
 from moe_layer.hf.running.experts import IMPLEMENTATION
-from moe_layer.hf.running.packed_module import PackedModule
-from moe_layer.hf.transformers_internals import implementation_of, set_implementation
+from moe_layer.hf.running.packed_module import PackedModule, install
+from moe_layer.hf.transformers_internals import implementation_of, set_implementation, sharding_cells
+from moe_layer.layer.quantization import check_quantizable, quantized
 from moe_layer.ops.choice import path_of
+from moe_layer.weights import ExpertWeights
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -33,15 +39,22 @@ class _Layer(NamedTuple):
     fusion: BlockPlan | str  # or why the block keeps its own router
 
 
-def swap(model: nn.Module, *, batch_invariant: bool = False) -> SwapReport:
+def swap(model: nn.Module, *, batch_invariant: bool = False, format: str | Format | None = None) -> SwapReport:
     """Runs a transformers model's MoE layers on our kernels, in place. No weight is copied, moved or renamed.
 
     With `batch_invariant`, a fused layer's output for a token has the same bits whatever else is in the batch.
+    With a `format`, as for `quantize`, the routed experts are quantised where they lie, and their old weights freed.
     """
     _check_module(model)
     if not isinstance(batch_invariant, bool):
         raise InputError(f"batch_invariant must be True or False, not {batch_invariant!r}")
     layers = _plan_layers(model, batch_invariant)  # all that can fail comes before the first change
+    if format is not None:
+        groups = _plan_packing(layers, format)
+        _follow(model, layers)  # so that the model still runs if the packing is interrupted
+        for target, tied in groups:
+            _pack(model, tied, target)
+        layers = _plan_layers(model, batch_invariant)
     report = SwapReport(tuple(_describe(layer) for layer in layers))
     if batch_invariant and (unfused := [layer for layer in report.layers if layer.reason]):
         warnings.warn(
@@ -49,6 +62,11 @@ def swap(model: nn.Module, *, batch_invariant: bool = False) -> SwapReport:
             f"batch-invariant: {unfused[0].reason}",
             stacklevel=2,
         )
+    _follow(model, layers)
+    return report
+
+
+def _follow(model: nn.Module, layers: list[_Layer]) -> None:
     _restore_classes(model)
     for layer in layers:
         layer.experts._moe_layer_plan = layer.plan
@@ -64,7 +82,6 @@ def swap(model: nn.Module, *, batch_invariant: bool = False) -> SwapReport:
         if implementation_of(config) != IMPLEMENTATION:
             previous.append((config, implementation_of(config)))
             set_implementation(config, IMPLEMENTATION)
-    return report
 
 
 def restore(model: nn.Module) -> None:
@@ -132,6 +149,35 @@ def _check_dense(name: str, experts: Any) -> None:
             raise UnsupportedError(
                 f"{name}.{projection} is quantised; swap reads dense and FP8 experts, so use load_model"
             )
+
+
+def _plan_packing(layers: list[_Layer], format: str | Format) -> list[tuple[Format, list[_Layer]]]:
+    """The layers that are to change, those with tied experts together. Raises if any cannot be quantised."""
+    groups: dict[tuple[int, ...], tuple[Format, list[_Layer]]] = {}
+    for layer in layers:
+        name, experts = layer.name or "the experts", layer.experts
+        weights, tensors = plans.weights_of(experts, layer.plan), own_tensors(experts).values()
+        if (target := formats.resolve(format, weights.down.format)) == weights.down.format:
+            continue
+        refusals = {
+            "an adapter wraps it; merge or unload that first": ".base_layer" in name or is_parametrized(experts),
+            "it is sharded across processes": sharding_cells(experts) or not all(map(plans.is_plain, tensors)),
+            "it is offloaded or on the meta device; use load_model(format=...)": any(t.is_meta for t in tensors),
+        }
+        if reason := next((reason for reason, applies in refusals.items() if applies), None):
+            raise UnsupportedError(f"{name} cannot be quantised in place, because {reason}")
+        target.check_widths(*weights.down.shape[1:])
+        for part, projection in zip((layer.plan.gate_up, "down_proj"), weights, strict=True):
+            check_quantizable(projection, target, plans.dtype_of(experts), f"{name}.{part}")
+        groups.setdefault(tuple(map(id, tensors)), (target, []))[1].append(layer)
+    return list(groups.values())
+
+
+def _pack(model: nn.Module, tied: list[_Layer], format: Format) -> None:
+    experts, dtype = tied[0].experts, plans.dtype_of(tied[0].experts)
+    packed = ExpertWeights(*(quantized(source, format, dtype) for source in plans.weights_of(experts, tied[0].plan)))
+    for layer in tied:
+        install(model, layer.name, packed, dtype)
 
 
 def _describe(layer: _Layer) -> LayerReport:

@@ -1,4 +1,4 @@
-"""`quantize`: a layer with its routed experts packed."""
+"""`quantize`: a layer with its routed experts packed; and its steps, which `swap` takes too."""
 
 import copy
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_layer import formats
 from moe_layer.errors import InputError
-from moe_layer.formats import Format
+from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import chunks
 from moe_layer.layer.moe import MoELayer
 from moe_layer.layer.packed import ORDER_KEY, PackedExperts
@@ -22,7 +22,7 @@ def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
     data is used. Experts that are packed in another format are rounded a second time.
     """
     if not isinstance(layer, MoELayer):
-        raise InputError(f"quantize takes a MoELayer, not a {type(layer).__name__}; for a model, use load_model")
+        raise InputError(f"quantize takes a MoELayer, not a {type(layer).__name__}; for a model, use swap")
     source = layer.experts
     if source.down_proj.is_meta:
         raise InputError("the layer is on the meta device, so it has no weights to quantise")
@@ -31,9 +31,7 @@ def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
     experts = PackedExperts(source.config, format, **options).train(source.training)
     state, packed = source.state_dict(), dict[str, Tensor]()
     for name, projection in source._projections().items() if source.format != format else ():
-        target = format.empty(projection, source.dtype, projection.weight.device)
-        for run in chunks(projection.weight):
-            format.quantize_into(target.select(run), projection.select(run).dequantize())
+        target = quantized(projection._replace(bias=None), format, source.dtype)
         format.check_finite(target, f"experts.{name}")
         packed |= target.named(name)
     names = [name for name in experts.state_dict() if name != ORDER_KEY]
@@ -41,3 +39,25 @@ def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
         {name: packed[name] if name in packed else state[name].clone() for name in names}, assign=True
     )
     return copy.deepcopy(layer, {id(source): experts}).requires_grad_(False)
+
+
+@torch.no_grad()
+def quantized(source: Projection, format: Format, dtype: torch.dtype) -> Projection:
+    """For a layer of `dtype`, with the gate's rows first. Only a few experts are expanded at a time."""
+
+    def in_order(rows: Tensor) -> Tensor:
+        return torch.cat([rows[:, 0::2], rows[:, 1::2]], dim=1) if source.interleaved else rows.contiguous()
+
+    target = format.empty(source, dtype, source.weight.device)
+    for run in chunks(source.weight):
+        format.quantize_into(target.select(run), in_order(source.select(run).dequantize()))
+    return target._replace(bias=None if source.bias is None else in_order(source.bias))
+
+
+@torch.no_grad()
+def check_quantizable(source: Projection, format: Format, dtype: torch.dtype, name: str) -> None:
+    """Raises if `quantized` would not be finite, which a group of the least and the greatest weight shows."""
+    runs = (source.select(run).dequantize() for run in chunks(source.weight))
+    extremes = torch.stack(torch.stack([end for run in runs for end in (run.amin(), run.amax())]).aminmax())
+    group = (extremes.to(dtype) if format.expands else extremes).repeat(1, format.depth_multiple)
+    format.check_finite(format.quantize(group, 1, format.scale_dtype(dtype)), name)

@@ -69,6 +69,11 @@ def is_experts(module: nn.Module) -> bool:
     return ("is_concatenated" in vars(module) and "has_gate" in vars(module)) or is_llama4(module)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Libraries that quantise or shard a weight give it a class of their own."""
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
 def layout(module: Any) -> ExpertsPlan:
     """The plan as far as the module's flags give it."""
     if is_llama4(module):

@@ -45,9 +45,9 @@ def random_twin(block: Any, experts: ExpertsPlan, roles: dict[str, str], generat
     if experts.has_bias:
         values[f"experts.{experts.gate_up}_bias"] = normal(count, halves * width)
         values["experts.down_proj_bias"] = normal(count, hidden)
-    for name in shapes:  # transformers' FP8 experts index their scales, but do not apply them to wider weights
-        if name.startswith("experts.") and name.endswith(("_scale_inv", "_activation_scale")):
-            values[name] = torch.ones(count)
+    if hasattr(block.experts, "activation_scheme"):  # FP8 experts index their scales, but apply none to wider weights
+        for name in ("gate_up_proj", "up_proj", "down_proj"):
+            values[f"experts.{name}_scale_inv"] = values[f"experts.{name}_activation_scale"] = torch.ones(count)
     for role, name in roles.items():
         if role == "shared.down":
             values[name] = normal(hidden, width) / sizes**2

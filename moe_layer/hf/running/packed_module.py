@@ -48,6 +48,7 @@ def install(model: nn.Module, path: str, experts: ExpertWeights, dtype: torch.dt
     """Gives the module at `path` those packed experts in place of its own. `dtype` is that of its tokens."""
     module = model.get_submodule(path)
     parameters(module).clear()
+    buffers(module).clear()
     for name, projection in zip(PROJECTIONS, experts, strict=True):
         buffers(module).update(projection._replace(bias=None).named(name))
         if projection.bias is not None:
