@@ -7,10 +7,13 @@ from torch import Tensor
 
 from moe_layer.cli.bench import seconds
 from moe_layer.errors import UnsupportedError
-from moe_layer.hf import restore, swap
-from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, measure
-from moe_layer.hf.loading.model import load_stock, load_tokenizer
+from moe_layer.formats import Format
+from moe_layer.hf import load_model, swap
+from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, cost, measure
+from moe_layer.hf.loading.model import load_tokenizer
 from moe_layer.hf.recognising.fp8 import is_fp8
+from moe_layer.hf.twins import stock_twin, twin_of
+from moe_layer.layer import PackedBuffers
 
 _TOKENS = 256
 _PROMPT = "The three largest cities in France are"
@@ -40,35 +43,42 @@ class _Speed(NamedTuple):
     generated: list[int]
 
 
-def run(model: str, device: str, dtype: torch.dtype, new_tokens: int) -> int:
+def run(model: str, device: str, dtype: torch.dtype, new_tokens: int, format: str | Format | None = None) -> int:
     print(f"Loading {model} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
-    return check(load_stock(model, device, dtype), load_tokenizer(model), new_tokens)
+    return check(load_model(model, device=device, dtype=dtype), load_tokenizer(model), new_tokens, format)
 
 
 @torch.no_grad()
-def check(model: Any, tokenizer: Any, new_tokens: int) -> int:
-    """Prints the comparison for an unswapped model, and returns the exit status."""
+def check(model: Any, tokenizer: Any, new_tokens: int, format: str | Format | None = None) -> int:
+    """Prints the comparison and returns the exit status. The model stays as it is."""
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise UnsupportedError(f"{type(model).__name__} is not a causal language model, which the check needs")
     if any(map(is_fp8, model.modules())):
-        raise UnsupportedError("the experts are FP8, but the check needs dense ones; give it the 16-bit release")
+        raise UnsupportedError("the experts are FP8, as transformers holds them; load the model with load_model")
     text, prompt = (ids.to(model.device) for ids in _inputs(model, tokenizer))
+    report = swap(ours := twin_of(model), format=format)
     print(f"Comparing with fp32 on {text.numel()} {'tokens of text' if tokenizer else 'random tokens'}", flush=True)
-    accuracy = measure(model, text)
+    if packed := _formats(ours):
+        print(f"The experts are {' and '.join(packed)}. Stock and fp32 run on their dequantised values")
+    accuracy = measure(ours, report, text)
     _print_accuracy(accuracy)
+    if format is not None:
+        divergence, agreement = cost(ours, model, text)
+        before = "the checkpoint's own weights" if _formats(model) else "the dense model"
+        print(f"\nQuantising cost, against {before} in fp32: KL {divergence:.4f}, top-1 agreement {agreement:.1%}")
 
-    stock = _speed(model, text, prompt, new_tokens)
-    swap(model)
-    ours = _speed(model, text, prompt, new_tokens)
-    restore(model)
-    print(f"\n{'Tokens a second':24}{'ours':>10}{'stock':>10}")
-    for label, mine, theirs in (
-        (f"prefill of {text.numel()}", ours.prefill, stock.prefill),
-        (f"generating {new_tokens}", ours.generate, stock.generate),
+    # Stock has no speed to compare with where it would dequantise on every call.
+    models = {"ours": ours} if _formats(model) else {"ours": ours, "stock": stock_twin(model)}
+    speeds = {label: _speed(each, text, prompt, new_tokens) for label, each in models.items()}
+    print(f"\n{'Tokens a second':24}" + "".join(f"{label:>10}" for label in speeds))
+    for label, rates in (
+        (f"prefill of {text.numel()}", [speed.prefill for speed in speeds.values()]),
+        (f"generating {new_tokens}", [speed.generate for speed in speeds.values()]),
     ):
-        print(f"  {label:22}{mine:10,.1f}{theirs:10,.1f}   {mine / theirs:.2f}x")
+        ratio = f"   {rates[0] / rates[1]:.2f}x" if rates[1:] else ""
+        print(f"  {label:22}" + "".join(f"{rate:10,.1f}" for rate in rates) + ratio)
     print("\nGreedy continuations, which rounding may lead apart" + (f", of {_PROMPT!r}" if tokenizer else ""))
-    for label, speed in (("ours", ours), ("stock", stock)):
+    for label, speed in speeds.items():
         words = tokenizer.decode(speed.generated, clean_up_tokenization_spaces=False) if tokenizer else speed.generated
         print(f"  {label:6}{words!r}")
 
@@ -80,6 +90,10 @@ def check(model: Any, tokenizer: Any, new_tokens: int) -> int:
     )
     print(f"\nFAILED: against fp32, our error is over {MAX_RATIO} times stock's in {', '.join(failed)}.")
     return 1
+
+
+def _formats(model: Any) -> list[str]:
+    return sorted({str(module.format) for module in model.modules() if isinstance(module, PackedBuffers)})
 
 
 def _inputs(model: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:

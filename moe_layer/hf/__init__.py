@@ -14,6 +14,7 @@ from moe_layer.hf.loading.model import load_model
 from moe_layer.hf.recognising.plans import ExpertsPlan
 from moe_layer.hf.report import LayerReport, SwapReport
 from moe_layer.hf.running import block, experts, packed_module
+from moe_layer.hf.saving.methods import OBSOLETE
 from moe_layer.hf.swapping import restore, swap
 
 __all__ = ["LayerReport", "SwapReport", "load_model", "restore", "swap", "unpickle"]
@@ -28,6 +29,6 @@ _released = ModuleType("the first release's names")
 vars(_released).update(
     Block=block.Block, Llama4Block=block.Llama4Block, Llama4Experts=block.Llama4Experts, _blank=blank,
     BlockPlan=SimpleNamespace, ExpertsPlan=ExpertsPlan, PackedModule=packed_module.PackedModule,
-    _refuse_to_save=packed_module.RefusalToSave(),
+    _refuse_to_save=OBSOLETE,
 )  # fmt: skip
 sys.modules.update({f"{__name__}.{name}": _released for name in ("block", "experts", "packed")})

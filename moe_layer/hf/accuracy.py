@@ -8,6 +8,7 @@ anything that depends on routing by its median token and by the share of tokens 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from moe_layer.hf.recognising.plans import is_experts, is_llama4
 from moe_layer.hf.report import SwapReport
 from moe_layer.hf.running.block import Block
-from moe_layer.hf.swapping import restore, swap
+from moe_layer.hf.twins import stock_twin
 
 MAX_RATIO = 1.5
 # A token is far off at this many times stock's median error.
@@ -64,47 +65,55 @@ class Accuracy:
 
 
 @torch.no_grad()
-def measure(model: Any, input_ids: Tensor) -> Accuracy:
-    """Runs the model as stock, in fp32 and swapped. It is left unswapped."""
-    report = swap(model)
-    blocks = {name: model.get_submodule(name.rpartition(".")[0]) for name in report.swapped}
-    blocks = {name: block for name, block in blocks.items() if isinstance(block, Block)}
-    experts = {name: model.get_submodule(name) for name in report.swapped}
-    experts = {name: module for name, module in experts.items() if not is_llama4(module)}
-    restore(model)
+def measure(model: Any, report: SwapReport, input_ids: Tensor) -> Accuracy:
+    """Runs a swapped model, and stock on the same weights, dequantised if need be, in the same dtype and in fp32."""
+    twin = stock_twin(model)
+    blocks = {name: name.rpartition(".")[0] for name in report.swapped}
+    blocks = {name: path for name, path in blocks.items() if isinstance(model.get_submodule(path), Block)}
+    experts = [name for name in report.swapped if not is_llama4(model.get_submodule(name))]
 
-    inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
-    stock: dict[nn.Module, Tensor] = {}
+    inputs: dict[str, tuple[Tensor, ...]] = {}
+    stock: dict[str, Tensor] = {}
 
-    def record(module: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
-        inputs[module], stock[module] = tuple(arg.clone() for arg in args), _rows(output).clone()
+    def record(path: str, module: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
+        inputs[path], stock[path] = tuple(arg.clone() for arg in args), _rows(output).clone()
 
     with ExitStack() as hooks:
-        for module in (*blocks.values(), *experts.values()):
-            hooks.enter_context(module.register_forward_hook(record))
-        stock_logits = _logits(model, input_ids)
-    with _eager(model):
-        exact = {module: _exact_output(module, args) for module, args in inputs.items()}
-        with _widened_layer_by_layer(model):
-            exact_logits = _logits(model, input_ids)
-    swap(model)
-    try:
-        ours = {module: _rows(module(*args)) for module, args in inputs.items()}
-        our_logits = _logits(model, input_ids)
-    finally:
-        restore(model)
+        for path in (*blocks.values(), *experts):
+            hooks.enter_context(twin.get_submodule(path).register_forward_hook(partial(record, path)))
+        stock_logits = _logits(twin, input_ids)
+    exact_logits = _exact_logits(twin, input_ids)
+    exact = {path: _exact_output(twin.get_submodule(path), args) for path, args in inputs.items()}
+    ours = {path: _rows(model.get_submodule(path)(*args)) for path, args in inputs.items()}
+    our_logits = _logits(model, input_ids)
 
     layers = []
     for name in report.swapped:
         whole = median = far = None
-        if name in experts and (module := experts[name]) in inputs:  # text does not reach every expert of every model
-            whole = Errors(*(_rms_distance(y[module], exact[module]) for y in (ours, stock)))
-        if name in blocks and (module := blocks[name]) in inputs:
-            median, far = _by_token(ours[module], stock[module], exact[module])
+        if name in inputs:  # text does not reach every expert of every model
+            whole = Errors(*(_rms_distance(y[name], exact[name]) for y in (ours, stock)))
+        if name in blocks and (path := blocks[name]) in inputs:
+            median, far = _by_token(ours[path], stock[path], exact[path])
         layers.append(LayerErrors(name, whole, median, far))
     agree = [float((y.argmax(-1) == exact_logits.argmax(-1)).float().mean()) for y in (our_logits, stock_logits)]
     logits, _ = _by_token(our_logits, stock_logits, exact_logits)
     return Accuracy(report, tuple(layers), logits, (agree[0], agree[1]))
+
+
+@torch.no_grad()
+def cost(model: Any, before: Any, input_ids: Tensor) -> tuple[float, float]:
+    """What quantising cost against `before` in fp32: the tokens' mean KL in nats, and how often the top-1 agrees."""
+    ours = _logits(model, input_ids).float().log_softmax(-1)
+    exact = _exact_logits(stock_twin(before), input_ids).log_softmax(-1)
+    divergence = nn.functional.kl_div(ours, exact, reduction="batchmean", log_target=True)
+    return float(divergence), float((ours.argmax(-1) == exact.argmax(-1)).float().mean())
+
+
+def _exact_logits(twin: Any, input_ids: Tensor) -> Tensor:
+    """Leaves the twin on its own loop over experts, the one implementation that every device has in fp32."""
+    twin.set_experts_implementation("eager")
+    with _widened_layer_by_layer(twin):
+        return _logits(twin, input_ids)
 
 
 def _logits(model: Any, input_ids: Tensor) -> Tensor:
@@ -166,14 +175,3 @@ def _widened_layer_by_layer(model: nn.Module) -> Iterator[None]:
             )
             hooks.enter_context(layer.register_forward_hook(lambda *_: running.close()))
         yield
-
-
-@contextmanager
-def _eager(model: Any) -> Iterator[None]:
-    """The model's own loop over experts, the one implementation that every device has in fp32."""
-    before = model.get_experts_implementation()
-    model.set_experts_implementation("eager")
-    try:
-        yield
-    finally:
-        model.set_experts_implementation(before)

@@ -161,7 +161,8 @@ def _plan_packing(layers: list[_Layer], format: str | Format) -> list[tuple[Form
             continue
         refusals = {
             "an adapter wraps it; merge or unload that first": ".base_layer" in name or is_parametrized(experts),
-            "it is sharded across processes": sharding_cells(experts) or not all(map(plans.is_plain, tensors)),
+            "it is sharded, or another library holds its weights": sharding_cells(experts)
+            or not all(map(plans.is_plain, tensors)),
             "it is offloaded or on the meta device; use load_model(format=...)": any(t.is_meta for t in tensors),
         }
         if reason := next((reason for reason, applies in refusals.items() if applies), None):

@@ -1,9 +1,13 @@
 """Every private name of transformers' that we use. Where one is missing, we take the model's own way or raise."""
 
+import copy
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import output_capturing
 
 from moe_layer.errors import require
@@ -41,3 +45,28 @@ def norm_after_expert(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
 def sharding_cells(module: nn.Module) -> tuple[Any, ...]:
     """The closure in which tensor parallelism's wrapper keeps the module's forward; empty if there is none."""
     return (module.forward.__closure__ or ()) if getattr(module.forward, "__name__", None) == "tp_forward" else ()
+
+
+def saves_only_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def distinct_weights(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `save_pretrained` takes of a state dict: tied weights once, and offloaded ones from where they lie."""
+    state = modeling_utils.remove_tied_weights_from_state_dict(state, model)
+    return {key: load_offloaded_parameter(model, key) if t.is_meta else t for key, t in state.items()}
+
+
+def as_published(model: Any, state: dict[str, Tensor], only_lists: bool = False) -> dict[str, Tensor]:
+    """The tensors as the family's checkpoints hold them, whatever this model was loaded from.
+
+    With `only_lists`, they are renamed and split into their experts, but not converted otherwise.
+    """
+    stand_in = copy.copy(model)
+    stand_in._weight_conversions = [
+        step
+        for step in get_model_conversion_mapping(model, add_legacy=False)
+        if not isinstance(step, PrefixChange)
+        and not (only_lists and isinstance(step, WeightConverter) and ".*." not in step.source_patterns[0])
+    ]
+    return revert_weight_conversion(stand_in, state)

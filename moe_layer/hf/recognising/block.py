@@ -59,7 +59,7 @@ def _signature(block: nn.Module) -> str:
                 id(vars(module).get("config")),
                 [item for item in settings_of(module).items() if item[0] != "layer_idx"],
                 [id(vars(module).get(method)) for method in methods_of(module) if method != "forward"],
-                [(key, tensor.shape, tensor.dtype) for key, tensor in own_tensors(module).items()],
+                [(key, t.shape, t.dtype, type(t)) for key, t in own_tensors(module).items()],
             )
             for name, module in block.named_modules()
         ]

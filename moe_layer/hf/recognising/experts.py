@@ -11,10 +11,11 @@ from torch import Tensor
 
 from moe_layer import reference
 from moe_layer.config import ACTIVATIONS, Activation
-from moe_layer.errors import ConfigError
+from moe_layer.errors import ConfigError, UnsupportedError
 from moe_layer.hf.recognising import fp8
 from moe_layer.hf.recognising.assumptions import Assumptions
 from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
+from moe_layer.hf.recognising.roles import is_encoded, own_tensors
 from moe_layer.hf.transformers_internals import GATE
 
 _SAMPLES = 2048
@@ -24,6 +25,12 @@ def plan_experts(module: Any, batch_invariant: bool = False) -> ExpertsPlan:
     plan = layout(module)
     if fp8.is_fp8(module):
         fp8.check(module)
+    for name, weight in own_tensors(module).items():
+        if is_encoded(weight):
+            raise UnsupportedError(
+                f"the experts' {name} is a {type(weight).__name__}, which our kernels cannot read; leave the experts "
+                "out of that library's quantisation, and use swap(model, format=...)"
+            )
     weights = weights_of(module, plan)
     activation = None if plan.post_norm else _identify(module, weights.down.shape[2], plan.interleaved)
     assumptions = Assumptions(module, [path for path, _ in module.named_modules() if path.startswith("act_fn")])

@@ -20,6 +20,11 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
 
 
+def is_encoded(tensor: Tensor) -> bool:
+    """Whether it passes for a float tensor whose memory holds something else, as torchao's do."""
+    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith("torch.")
+
+
 def router_name(block: nn.Module) -> str:
     for name in _ROUTERS:
         if children(block).get(name) is not None:
@@ -52,4 +57,7 @@ def tensor_roles(block: nn.Module) -> dict[str, str]:
         raise NotFused(f"our layer has no part like `{unknown[0]}`")
     if "router.weight" not in roles:
         raise NotFused("the router is not a linear layer")
+    for name, weight in block.named_parameters():
+        if name in roles.values() and (is_encoded(weight) or weight.element_size() == 1):
+            raise NotFused(f"another library has quantised `{name}`")
     return roles

@@ -1,16 +1,15 @@
 """A transformers experts module that holds our packed experts in place of its dense parameters."""
 
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from moe_layer.errors import UnsupportedError
-from moe_layer.hf.classes import PICKLED, Swapped, set_class, unpickle
+from moe_layer.hf.classes import Swapped, set_class
 from moe_layer.hf.recognising.experts import plan_experts
 from moe_layer.hf.running import experts as routed
+from moe_layer.hf.saving.methods import extend_models
 from moe_layer.layer import PackedBuffers
 from moe_layer.torch_internals import buffers, parameters
 from moe_layer.weights import PROJECTIONS, ExpertWeights
@@ -22,6 +21,7 @@ class PackedModule(Swapped, PackedBuffers, pickled_as="packed experts"):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._moe_layer_plan = plan_experts(self, state["_moe_layer_plan"].batch_invariant)
+        extend_models()
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return routed.forward(self, hidden_states, top_k_index, top_k_weights)
@@ -55,21 +55,4 @@ def install(model: nn.Module, path: str, experts: ExpertWeights, dtype: torch.dt
             parameters(module)[f"{name}_bias"] = nn.Parameter(projection.bias, requires_grad=False)
     vars(module).update(format=experts.down.format, _dtype=dtype)
     set_class(module, PackedModule)
-    while path:
-        path = path.rpartition(".")[0]
-        if isinstance(owner := model.get_submodule(path), PreTrainedModel):
-            vars(owner)["save_pretrained"] = RefusalToSave()
-
-
-class RefusalToSave:
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            "save_pretrained cannot write packed experts. Write them with `moe-layer pack MODEL OUT --format NAME`, "
-            "and load the model with load_model(MODEL, experts=OUT)"
-        )
-
-    def __reduce__(self) -> Any:
-        return unpickle, ("save_pretrained",)
-
-
-PICKLED["save_pretrained"] = RefusalToSave
+    extend_models()

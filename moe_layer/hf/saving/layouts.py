@@ -1,0 +1,101 @@
+"""How files hold packed experts, and how a config.json says so: in compressed-tensors' layout, or in gpt-oss's own."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layer.formats import Format, Fp8Block, Int4, Int8, Mxfp4, Nvfp4, Projection
+from moe_layer.formats.base import chunks, scales_of
+from moe_layer.formats.fp8_block import BLOCK
+from moe_layer.formats.nibbles import join
+
+_GUARD = "re:^transformers would decode these experts wrongly$"
+
+
+def compressed(expert: Projection) -> list[dict[str, Tensor]]:
+    """One expert's gate and up, or its other matrix, each as the tensors of a linear layer."""
+    assert expert.format is not None
+    plain = expert.format.to_plain(expert)
+    halves = zip(*(tensor.chunk(plain.halves) for tensor in plain.tensors().values()), strict=True)
+    return [_linear(plain.having(dict(zip(plain.tensors(), half, strict=True)))) for half in halves]
+
+
+def _linear(plain: Projection) -> dict[str, Tensor]:
+    data, scales = plain.weight.contiguous(), scales_of(plain)
+    tensors: dict[str, Any] = {"weight_scale": scales.reshape(len(scales), -1), "bias": plain.bias}
+    if isinstance(plain.format, Int4 | Int8):
+        unsigned = data.view(torch.uint8) ^ 128 if isinstance(plain.format, Int8) else data
+        tensors.update(weight_packed=unsigned.view(torch.int32), weight_shape=torch.tensor(plain.shape, device="cpu"))
+    else:
+        tensors["weight" if isinstance(plain.format, Fp8Block) else "weight_packed"] = data
+    if plain.zeros is not None:
+        tensors["weight_zero_point"] = join(plain.zeros.mT).contiguous().view(torch.int32).mT
+    if isinstance(plain.format, Nvfp4):
+        tensors.update(weight_scale=scales.view(torch.float8_e4m3fn), weight_global_scale=plain.global_scales)
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _scheme(format: Format) -> dict[str, Any]:
+    """A config group, but for its targets."""
+    size, tokens = getattr(format, "group_size", None), None
+    weights = {"num_bits": format.bits, "type": "float", "symmetric": "zeros" not in format.planes, "dynamic": False}
+    weights |= {"strategy": "group" if size else "channel", "group_size": size}
+    if isinstance(format, Fp8Block):
+        stored = "float-quantized"
+        tokens = weights | {"dynamic": True, "strategy": "token"}
+        if not format.per_row:
+            weights |= {"strategy": "block", "block_structure": [BLOCK, BLOCK]}
+            tokens |= {"strategy": "group", "group_size": BLOCK}
+    elif isinstance(format, Mxfp4):
+        stored, weights["scale_dtype"] = "mxfp4-pack-quantized", "torch.uint8"
+    elif isinstance(format, Nvfp4):
+        stored = "nvfp4-pack-quantized"
+        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    else:
+        stored, weights["type"] = "pack-quantized", "int"
+    return {"format": stored, "weights": weights, "input_activations": tokens, "output_activations": None}
+
+
+def compressed_config(owners: Mapping[Format, Collection[str]], merged: bool) -> dict[str, Any]:
+    """`owners` are the names under which each format's experts are numbered.
+
+    Experts that transformers has `merged` as it loads them are all decoded by the first group whose pattern says
+    "experts", and without a global scale. Where that would be wrong, it is led to a group that makes it raise.
+    """
+    guarded = merged and (len(owners) > 1 or Nvfp4() in owners)
+    groups = []
+    for format, names in owners.items():
+        pattern = rf"re:({'|'.join(map(re.escape, names))})\.\d+\."
+        groups.append(_scheme(format) | {"targets": [pattern.replace("experts", "expert[s]") if guarded else pattern]})
+    stored = {group["format"] for group in groups}
+    if guarded:
+        unpacks = next((format for format in owners if not isinstance(format, Fp8Block)), Int8())
+        groups.append(_scheme(unpacks) | {"format": "dense", "targets": [_GUARD]})
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "mixed-precision" if len(stored) > 1 else stored.pop(),
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": [],
+    }
+
+
+def gpt_oss(packed: Projection) -> dict[str, Tensor]:
+    """All experts of an MXFP4 projection, with gate and up alternating, by the ends of their keys."""
+    data = torch.cat([Mxfp4().to_plain(packed.select(run)).weight.cpu() for run in chunks(packed.weight)])
+    tensors = {"blocks": data.unflatten(-1, (-1, 16)), "scales": scales_of(packed).mT, "bias": packed.bias}
+    return {name: alternating(rows, packed.halves) for name, rows in tensors.items() if rows is not None}
+
+
+def alternating(rows: Tensor, halves: int) -> Tensor:
+    """[E, rows, ...] with the gate's rows first, as a model with interleaved experts holds it."""
+    return rows.unflatten(1, (halves, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def gpt_oss_config(dense: Collection[str]) -> dict[str, Any]:
+    """`dense` are the experts modules that are not packed."""
+    others = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return {"quant_method": "mxfp4", "modules_to_not_convert": [*others, *dense]}

@@ -1,0 +1,77 @@
+"""Copies of a model that share its weights, so that it can be run in several ways and stay as it is."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from moe_layer.formats import Format
+from moe_layer.hf.classes import set_class
+from moe_layer.hf.recognising import plans
+from moe_layer.hf.running.packed_module import PackedModule
+from moe_layer.hf.saving.layouts import alternating
+from moe_layer.hf.swapping import restore
+from moe_layer.torch_internals import buffers, parameters
+from moe_layer.weights import ExpertWeights
+
+
+class _SharedTensors(TorchFunctionMode):
+    """A memo cannot name packed data, which a module hands to `deepcopy` as new views."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
+
+
+def twin_of(model: Any) -> Any:
+    with _SharedTensors():
+        return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def stock_twin(model: Any) -> Any:
+    """It runs transformers' code alone. Packed experts are dequantised for each call, to the dtype of its tokens."""
+    twin, rounds = twin_of(model), False
+    for module in twin.modules():
+        if isinstance(module, PackedModule):
+            weights = plans.weights_of(module, plans.layout(module))
+            rounds |= module.format.fp8_tokens
+            set_class(module, None)
+            parameters(module).clear()
+            buffers(module).clear()
+            vars(module)["forward"] = partial(_dequantized_forward, module, weights)
+    restore(twin)
+    if rounds:  # in this one, `_RoundedInputs` knows every product
+        twin.set_experts_implementation("eager")
+    return twin
+
+
+def _dequantized_forward(module: nn.Module, weights: ExpertWeights, x: Tensor, *routing: Tensor) -> Tensor:
+    plan, dense = plans.layout(module), {}
+    for name, packed in zip((plan.gate_up, "down_proj"), weights, strict=True):
+        halves = packed.halves if plan.interleaved else 1
+        rows = torch.stack([packed.select(expert).dequantize().to(x.dtype) for expert in range(len(packed.weight))])
+        dense[name] = alternating(rows, halves).mT.contiguous() if plan.transposed else alternating(rows, halves)
+        if packed.bias is not None:
+            dense[f"{name}_bias"] = alternating(packed.bias, halves).to(x.dtype)
+    parameters(module).update(dense)
+    try:
+        with _RoundedInputs(None if x.dtype == torch.float32 else weights.down.format):
+            return type(module).forward(module, x, *routing)
+    finally:
+        parameters(module).clear()
+
+
+class _RoundedInputs(TorchFunctionMode):
+    """Gives stock's products their inputs as the format's own would see them, so that both sides pay for that."""
+
+    def __init__(self, format: Format | None) -> None:
+        super().__init__()
+        self._format = format
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._format is not None and function.__name__ in ("linear", "matmul", "bmm"):
+            args = self._format.round_input(args[0].float()).to(args[0].dtype), *args[1:]
+        return function(*args, **kwargs or {})
