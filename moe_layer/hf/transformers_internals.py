@@ -57,16 +57,15 @@ def distinct_weights(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: load_offloaded_parameter(model, key) if t.is_meta else t for key, t in state.items()}
 
 
-def as_published(model: Any, state: dict[str, Tensor], only_lists: bool = False) -> dict[str, Tensor]:
-    """The tensors as the family's checkpoints hold them, whatever this model was loaded from.
+def as_published(model: Any, state: dict[str, Tensor], split: bool = False) -> dict[str, Tensor]:
+    """The tensors under their names in the family's checkpoints; with `split`, one for each expert if it has those.
 
-    With `only_lists`, they are renamed and split into their experts, but not converted otherwise.
+    None is converted otherwise: in a quantised checkpoint, transformers would take it for a quantised one.
     """
     stand_in = copy.copy(model)
     stand_in._weight_conversions = [
         step
         for step in get_model_conversion_mapping(model, add_legacy=False)
-        if not isinstance(step, PrefixChange)
-        and not (only_lists and isinstance(step, WeightConverter) and ".*." not in step.source_patterns[0])
+        if (split and ".*." in step.source_patterns[0]) or not isinstance(step, PrefixChange | WeightConverter)
     ]
     return revert_weight_conversion(stand_in, state)

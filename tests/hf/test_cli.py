@@ -1,3 +1,4 @@
+import copy
 import re
 import subprocess
 import sys
@@ -7,13 +8,17 @@ import pytest
 import torch
 import transformers
 
+import moe_layer
 from moe_layer import jit
 from moe_layer.checkpoint import model_names, packed_layers, read_config
 from moe_layer.cli import main
-from moe_layer.cli.check import check
+from moe_layer.cli.check import _Speed, check, run
+from moe_layer.formats import FORMATS
+from moe_layer.hf.accuracy import cost
 from moe_layer.hf.loading.random_block import random_block
 from moe_layer.ops import fused
 from tests.hf import tiny
+from tests.hf.test_in_place import bits, wide
 
 
 def exchange_two_experts(monkeypatch, entries=("moe", "experts")):
@@ -177,3 +182,61 @@ def test_an_error_is_one_line(arguments, message, tmp_path, capsys):
     assert main([argument.format(folder=tmp_path) for argument in arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"moe-layer {arguments[0]}: ") and message in line
+
+
+def plant(monkeypatch, change):
+    """Changes the down projection that our operators get, if it is packed."""
+
+    def faulty(real):
+        def call(*args, **options):
+            experts = args[3]._replace(down=change(args[3].down)) if args[3].down.format else args[3]
+            return real(*args[:3], experts, *args[4:], **options)
+
+        return call
+
+    for entry in ("moe", "experts"):
+        monkeypatch.setattr(fused, entry, faulty(getattr(fused, entry)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [
+        *(("qwen2_moe", format) for format in FORMATS),
+        *((model_type, format) for model_type in ("gpt_oss", "llama4_text") for format in ("mxfp4", "fp8_block")),
+    ],
+)
+def test_check_judges_a_format_and_can_fail(model_type, format, device, monkeypatch, capsys):
+    model = wide(model_type, device)
+    before = bits(model)
+    monkeypatch.setattr("moe_layer.cli.check._speed", lambda *_: _Speed(1.0, 1.0, []))
+    assert check(model, None, 2, format) == 0 and bits(model) == before
+    assert "against the dense model in fp32: KL" in capsys.readouterr().out
+    plant(monkeypatch, lambda down: down._replace(weight=torch.cat([down.weight[:-1], down.weight[:1]])))
+    assert check(model, None, 2, format) == 1
+
+
+@pytest.mark.parametrize(("format", "factor"), [("int8", 1.02), ("fp8_block", 1.1)])
+def test_check_finds_scales_that_are_a_little_off(format, factor, monkeypatch):
+    monkeypatch.setattr("moe_layer.cli.check._speed", lambda *_: _Speed(1.0, 1.0, []))
+    plant(monkeypatch, lambda down: down._replace(scales=down.scales * factor))
+    assert check(wide(), None, 2, format) == 1
+
+
+def test_the_cost_of_quantising_is_the_divergence_from_the_dense_model():
+    model, tokens = wide().float(), tiny.tokens()
+    moe_layer.swap(packed := copy.deepcopy(model), format="int4")
+    p, q = (each(tokens).logits.detach().softmax(-1) for each in (model, packed))
+    expected = (p * (p / q).log()).sum(-1).mean(), (p.argmax(-1) == q.argmax(-1)).float().mean()
+    assert cost(packed, model, tokens) == pytest.approx(tuple(map(float, expected)), rel=1e-3)
+
+
+def test_check_takes_a_format_and_a_quantised_checkpoint(tmp_path, capsys):
+    (model := wide("qwen3_moe")).save_pretrained(tmp_path / "dense")
+    assert run(str(tmp_path / "dense"), "cpu", torch.bfloat16, 2, format="int4") == 0
+    output = capsys.readouterr().out
+    assert "Quantising cost" in output and len(re.findall(r"\d\.\d\dx$", output, re.M)) == 2
+    moe_layer.swap(model, format="int4")
+    model.save_pretrained(tmp_path / "int4")
+    assert main(["check", str(tmp_path / "int4"), "--device", "cpu", "--new-tokens", "2"]) == 0
+    output = capsys.readouterr().out
+    assert "The experts are Int4" in output and "PASSED" in output and "Quantising cost" not in output

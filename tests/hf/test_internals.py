@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accelerate import hooks
+from accelerate import cpu_offload, hooks
 from transformers.utils import output_capturing
 
 from moe_layer import MoEError
@@ -41,6 +41,23 @@ def test_the_steps_within_an_expert():
     with pytest.raises(MoEError, match="_apply_post_expert_norm"):
         internals.norm_after_expert(torch.nn.Identity(), torch.ones(1, 4), torch.zeros(1))
     assert internals.sharding_cells(experts) == ()  # test_parallel.py has a sharded one
+
+
+def test_the_names_in_a_checkpoint():
+    model, key = tiny.model("mixtral"), "model.layers.0.mlp.experts.down_proj"
+    state, published = {key: model.get_parameter(key)}, "model.layers.0.block_sparse_moe.experts"
+    model._weight_conversions = []  # as if it were loaded from a file with the model's own names
+    assert list(internals.as_published(model, state)) == [f"{published}.down_proj"]
+    assert list(internals.as_published(model, state, split=True)) == [f"{published}.{n}.w2.weight" for n in range(8)]
+    assert model._weight_conversions == []
+
+
+def test_the_weights_that_are_saved():
+    model = tiny.model(tie_word_embeddings=True)
+    expected = {key: tensor.clone() for key, tensor in model.state_dict().items() if key != "lm_head.weight"}
+    cpu_offload(model.model.layers[0], "cpu")
+    torch.testing.assert_close(internals.distinct_weights(model, model.state_dict()), expected, rtol=0, atol=0)
+    assert not internals.saves_only_adapter(model)  # test_saving.py has a model with one
 
 
 @pytest.mark.parametrize("offload", [False, True])

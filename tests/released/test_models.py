@@ -120,13 +120,15 @@ def test_a_dense_model_can_be_restored(release, name, facts):
 
 
 @each_model(lambda name, facts: facts["packed"])
-def test_a_packed_model_still_refuses_what_transformers_cannot_do(release, name, facts, tmp_path):
+def test_a_packed_model_cannot_be_restored_but_can_be_saved(release, name, facts, tmp_path):
     model = load(release, name)
     assert model.get_submodule(facts["block"]).experts.format == moe_layer.formats.Int4()
     with pytest.raises(moe_layer.MoEError, match="packed"):
         moe_layer.restore(model)
-    with pytest.raises(moe_layer.MoEError, match="packed"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "whole")
+    assert_logits(moe_layer.load_model(tmp_path / "whole"), release, f"models.{name}")
+    model.model.save_pretrained(tmp_path / "inner")
+    assert "layers.0.mlp.experts.0.up_proj.weight_packed" in load_file(tmp_path / "inner" / "model.safetensors")
 
 
 @each_model(lambda name, facts: name == "batch_invariant")

@@ -10,7 +10,7 @@ from moe_layer.torch_internals import children, parameters
 
 _ABSENT = object()
 _SCALARS = (bool, int, float, str, type(None))
-_NOT_IN_A_FORWARD = ("__init__", "__setstate__", "extra_repr", "reset_parameters")
+_NOT_IN_A_FORWARD = ("__init__", "__setstate__", "extra_repr", "reset_parameters", "kernel_condition")
 
 
 def methods_of(module: nn.Module) -> dict[str, FunctionType]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from moe_layer.checkpoint import ModelConfig
 from moe_layer.config import RouterConfig
@@ -35,7 +36,7 @@ def plan_block(
     """The plan that reproduces the block, or why it keeps its own router. Like blocks share one of `verdicts`."""
     if block is None:
         return "the experts have no router beside them"
-    if children(block).get("experts") is not experts:
+    if children(block).get("experts") is not experts or is_parametrized(experts):
         return "an adapter wraps the experts"
     for name, module in block.named_modules():
         if getattr(module.forward, "__func__", None) is not type(module).forward and not is_wrapped(module):

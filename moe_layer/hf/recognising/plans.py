@@ -91,8 +91,8 @@ def dtype_of(module: Any) -> torch.dtype:
     """The dtype of the tokens that the experts take."""
     if isinstance(module, PackedBuffers):
         return module.dtype
-    dtype: torch.dtype = (module.config.dtype or torch.bfloat16) if fp8.is_fp8(module) else module.down_proj.dtype
-    return dtype
+    dtype = (module.config.dtype or torch.bfloat16) if fp8.is_fp8(module) else module.down_proj.dtype
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # save_pretrained leaves a name in the config
 
 
 def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:

@@ -73,7 +73,7 @@ def logits_dtype_of(block: Any, twin: Any, x: Tensor) -> str:
     keeps_fp32 = dtype_of(block.experts).itemsize == 2  # then an fp32 tensor of the block is so on purpose
     for path, module in twin.named_modules():
         for name, value in own_tensors(module).items():
-            wide = keeps_fp32 and getattr(block.get_submodule(path), name).dtype == torch.float32
+            wide = keeps_fp32 and path != "experts" and getattr(block.get_submodule(path), name).dtype == torch.float32
             parameters(narrow.get_submodule(path))[name] = value if wide else value.bfloat16()
     outputs: list[Tensor] = []
     router = narrow.get_submodule(router_name(twin))

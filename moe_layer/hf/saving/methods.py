@@ -46,6 +46,7 @@ def _save_pretrained(
     **options: Any,
 ) -> Any:  # fmt: skip
     if _packed(model) and not saves_only_adapter(model):
+        state_dict = model.state_dict() if state_dict is None else state_dict
         model, state_dict = prepare(model, state_dict, options.get("save_original_format", True))
         options["save_original_format"] = False
     return stock(model, save_directory, is_main_process, state_dict, *args, **options)

@@ -30,5 +30,5 @@ def own_names(model: Any, modules: Mapping[str, Any]) -> dict[Matrix, str]:
             first = len(matrices)
             matrices += product([path], range(len(module.down_proj)), held)
             numbers[f"{path}.{name}"] = torch.arange(first, len(matrices), device="cpu").view(-1, len(held), 1)
-    saved = as_published(model, numbers, only_lists=True)
+    saved = as_published(model, numbers, split=True)
     return {matrices[int(number)]: key.removesuffix(".weight") for key, number in saved.items() if number.ndim < 3}

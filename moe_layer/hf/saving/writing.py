@@ -37,16 +37,16 @@ class _Deferred:
         return self._make()[self._key].to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def prepare(model: Any, state: State | None, original_names: bool) -> tuple[Any, State]:
+def prepare(model: Any, state: State, original_names: bool) -> tuple[Any, State]:
     """A stand-in for the model with a config of its own, and its tensors under their names in the file."""
     _check_others_dense(model)
     modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if plans.is_experts(module)}
-    state = dict(model.state_dict() if state is None else state)
+    state = dict(state)
     packed = {path: _take(model, state, path) for path, m in modules.items() if isinstance(m, PackedBuffers)}
     state, dense = distinct_weights(model, state), [path for path in modules if path not in packed]
     if all(type(modules[path]).__name__ == "GptOssExperts" and modules[path].format == Mxfp4() for path in packed):
         batches = [batch for path, projections in packed.items() for batch in _gpt_oss(path, projections)]
-        quantization, as_they_are = layouts.gpt_oss_config(dense), {}
+        quantization = layouts.gpt_oss_config(dense)
     else:
         own = own_names(model, modules)
         batches = [batch for path, projections in packed.items() for batch in _compressed(path, projections, own)]
@@ -54,8 +54,10 @@ def prepare(model: Any, state: State | None, original_names: bool) -> tuple[Any,
         for path in packed:
             owners.setdefault(modules[path].format, []).append(_name(own, path, 0, "down").rsplit(".", 2)[0])
         quantization = layouts.compressed_config(owners, merged=bool(own))
-        as_they_are = {key: tensor for path in dense for key, tensor in _dense(state, path, modules[path], own)}
-    state = (as_published(model, state) if original_names else state) | as_they_are
+        for path in dense:
+            if plans.is_llama4(modules[path]):
+                _unfuse(state, path)
+    state = as_published(model, state) if original_names else state
     latest = lru_cache(maxsize=1)(lambda make: make())
     for sizes, make in batches:
         state |= {key: _Deferred(size, partial(latest, make), key) for key, size in sizes.items()}
@@ -118,16 +120,9 @@ def _gpt_oss(path: str, projections: list[Projection]) -> Iterator[_Batch]:
         yield {f"{path}.{key}": size for key, size in sizes.items()}, partial(make, projection, f"{path}.{name}")
 
 
-def _dense(state: State, path: str, module: nn.Module, own: dict[Matrix, str]) -> Iterator[tuple[str, Tensor]]:
-    """Takes dense experts from the state dict, if transformers would miss them under their usual names.
-
-    Beside packed ones, it reads Llama 4's only one by one, and those that it usually merges only when merged.
-    """
-    plan = plans.layout(module)
-    for name, held in zip((plan.gate_up, "down_proj"), parts(plan.halves), strict=True):
-        if (key := f"{path}.{name}") in state and (path, 0, "down") in own:
-            yield key, state.pop(key)
-        elif key in state and plans.is_llama4(module):
-            for expert, weight in enumerate(state.pop(key).mT):
-                for part, rows in zip(held, weight.chunk(len(held)), strict=True):
-                    yield f"{_name(own, path, expert, part)}.weight", rows.contiguous()
+def _unfuse(state: State, path: str) -> None:
+    """Beside packed experts, transformers reads Llama 4's dense ones only as linear layers."""
+    for name, held in zip(PROJECTIONS, parts(2), strict=True):
+        for expert, weight in enumerate(state.pop(f"{path}.{name}", ())):
+            for part, rows in zip(held, weight.mT.chunk(len(held)), strict=True):
+                state[f"{path}.{expert}.{part}_proj.weight"] = rows.contiguous()
