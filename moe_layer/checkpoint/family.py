@@ -5,12 +5,13 @@ import json
 import math
 import re
 import tomllib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from moe_layer import settings
-from moe_layer.checkpoint.layout import EXPERT, Layout
+from moe_layer.checkpoint.layout import EXPERT, UNFUSED, Layout
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, ConfigError, UnsupportedError
 
@@ -74,7 +75,6 @@ class ModelConfig:
     def __init__(self, outer: Table, where: object) -> None:
         self._where = where
         self._values: Table = outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
-        self.quantization = outer.get("quantization_config") or self._values.get("quantization_config")
         names = (table.get(key) for table in (outer, self._values) for key in ("dtype", "torch_dtype"))
         self.dtype = next((DTYPES[name] for name in names if isinstance(name, str) and name in DTYPES), None)
         model_type = self._values.get("model_type") or outer.get("model_type")
@@ -87,19 +87,25 @@ class ModelConfig:
         self.moe: MoEConfig = config_from_fields(self._resolve(self._recipe()), where)
         check_sizes(outer, where)
 
-    def layouts(self, layer: str) -> list[Layout]:
-        """The ways in which the layer whose keys start with `layer` may be stored, the published one first."""
-        published = self._family["tensors"]
-        return [self._layout(layer, names) for names in (published, published | self._family["other_tensors"])]
-
-    def _layout(self, layer: str, names: Table) -> Layout:
-        names = {name: [keys] if isinstance(keys, str) else keys for name, keys in names.items()}
+    def layout(self, layer: str, is_stored: Callable[[str], bool]) -> Layout:
+        """Of the layer whose keys start with `layer`. Spellings are told apart by names, never by shapes."""
+        spellings: dict[str, list[tuple[str, ...]]] = {}
+        for table in (self._family["tensors"], self._family["other_tensors"]):
+            for name, keys in table.items():
+                spellings.setdefault(name, []).append((keys,) if isinstance(keys, str) else tuple(keys))
+        blocks = dict.fromkeys(keys[0].split(".")[0] for options in spellings.values() for keys in options)
+        for name in spellings.keys() & UNFUSED:
+            spellings[name] += [tuple(f"{b}.experts.{key}" for key in keys) for b in blocks for keys in UNFUSED[name]]
+        chosen = {
+            name: max(options, key=lambda keys: sum(is_stored(layer + key) for key in keys))
+            for name, options in spellings.items()
+        }
         return Layout(
-            keys={name: tuple(layer + key for key in keys) for name, keys in names.items()},
-            blocks=tuple({f"{layer}{key.split('.')[0]}." for keys in names.values() for key in keys}),
-            transposed=frozenset(name for name in self._family.get("transposed", ()) if EXPERT not in names[name][0]),
-            interleaved=frozenset(self._family.get("interleaved", ())),
-            dtype=self.dtype,
+            self.moe,
+            keys={name: tuple(layer + key for key in keys) for name, keys in chosen.items()},
+            blocks=tuple(f"{layer}{block}." for block in blocks),
+            transposed=frozenset(name for name in self._family.get("transposed", ()) if EXPERT not in chosen[name][0]),
+            interleaved=frozenset(name for name in self._family.get("interleaved", ()) if not chosen[name][1:]),
         )
 
     def _recipe(self) -> Table:

@@ -11,38 +11,37 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from moe_layer.checkpoint.layout import EXPERT, is_routed, parameter_shapes
-from moe_layer.checkpoint.pretrained import Checkpoint
+from moe_layer.checkpoint.layout import is_routed
+from moe_layer.checkpoint.parts import parts_of
+from moe_layer.checkpoint.pretrained import StoredModel
 from moe_layer.checkpoint.tensors import StoredTensor
 
 Fingerprint = dict[str, list[int | None]]  # for each parameter: of each expert, or of the whole
 _SPOTS = 4
+_SAMPLED = ("data", "scales", "zeros", "global", "inputs")
 
 
-def fingerprint(checkpoint: Checkpoint, index: int) -> Fingerprint:
+def fingerprint(checkpoint: StoredModel, index: int) -> Fingerprint:
     """None stands for weights that were taken out of the checkpoint: they are not at hand, or are all NaN."""
-    layout, tensors, scheme = checkpoint.layout(index), checkpoint.tensors, checkpoint.scheme
-    count, gated = checkpoint.config.num_experts, checkpoint.config.resolved_activation.gated
+    layout, tensors = checkpoint.layout(index), checkpoint.tensors
+    checkpoint.cut_fused_scales(layout)
+    count = layout.config.num_experts
 
-    def digest(name: str, shape: torch.Size, expert: int) -> int | None:
+    def digest(name: str, expert: int) -> int | None:
         samples: list[Tensor] = []
-        halves = 2 // len(layout.keys[name]) if gated and "gate_up" in name else 1
-        row = shape.numel() if name.startswith("router.") else layout.stored_shape(name, shape)[-1]
-        for template in layout.keys[name]:
-            key, fused = template.format(expert=expert), is_routed(name) and EXPERT not in template
-            keys = scheme.keys(key, tensors.keys) if scheme else []
-            keys = keys if keys and all(part in tensors.keys for part in keys) else [key]
+        halves, shape = layout.halves(name) // len(layout.keys[name]), layout.piece_shape(name)
+        row = math.prod(shape) if name.startswith("router.") else shape[-2 if name in layout.transposed else -1]
+        for key, place in layout.pieces(name, expert if is_routed(name) else None):
+            parts = parts_of(key, tensors.keys) if checkpoint.method else {}
+            keys = [parts[role] for role in _SAMPLED if role in parts] if "data" in parts else [key]
             if not all(map(tensors.at_hand, keys)):
                 return None
-            first, matrices = (expert * halves, count * halves) if fused else (0, halves)
+            first, matrices = (0, halves) if place is None else (place * halves, count * halves)
             samples += (_sample(tensors[part], first + half, matrices, row) for half in range(halves) for part in keys)
         values = torch.cat(samples)
         return None if values.isnan().all() else zlib.crc32(values.numpy().data)
 
-    return {
-        name: [digest(name, shape, expert) for expert in range(count if is_routed(name) else 1)]
-        for name, shape in parameter_shapes(checkpoint.config).items()
-    }
+    return {name: [digest(name, e) for e in range(count if is_routed(name) else 1)] for name in layout.shapes}
 
 
 def differences(recorded: Fingerprint, found: Fingerprint) -> Iterator[str]:

@@ -15,10 +15,10 @@ import torch
 from moe_layer import formats
 from moe_layer.checkpoint.family import DTYPES, config_from_fields
 from moe_layer.checkpoint.fingerprint import Fingerprint
-from moe_layer.checkpoint.layout import Layout, parameter_shapes
-from moe_layer.checkpoint.schemes import Plain
+from moe_layer.checkpoint.layout import ExpertsConfig, Layout, parameter_shapes
+from moe_layer.checkpoint.reading import StoredLayer
 from moe_layer.checkpoint.source import PathLike, Source, as_path, is_json, parse_json
-from moe_layer.checkpoint.tensors import TensorFile, weights_names
+from moe_layer.checkpoint.tensors import TensorFile, Tensors, weights_names
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, ConfigError
 from moe_layer.formats import Format
@@ -35,7 +35,7 @@ _LAYER_FILE = re.compile(r"layer-([0-9]{5})\.safetensors")
 class Description:
     """What a packed file says about its layer."""
 
-    config: MoEConfig
+    config: MoEConfig | ExpertsConfig
     dtype: torch.dtype  # of the layer's input and output
     layer_index: int | None = None  # in the model that it came from
     format: Format | None = None  # of the routed experts
@@ -54,9 +54,11 @@ class Description:
         }
         return {_ENTRY: json.dumps(fields | {"crc": _crc(fields)})}
 
-    def layout(self) -> Layout:
+    def layer(self, path: Path) -> StoredLayer:
+        """The layer in the file that this describes."""
         keys = {name: (name,) for name in parameter_shapes(self.config)}
-        return Layout(keys, blocks=("",), scheme=None if self.format is None else Plain(self.format), dtype=self.dtype)
+        layout = Layout(self.config, keys, blocks=("",), format=self.format)
+        return StoredLayer(Tensors(Source(path.parent, path), self.checksums), None, layout, self.dtype)
 
 
 def describe(path: Path) -> Description | None:
@@ -77,10 +79,18 @@ def describe(path: Path) -> Description | None:
         raise CheckpointError(f"{path} has the dtype {dtype!r}; it must be one of {', '.join(DTYPES)}.")
     if index is not None and (type(index) is not int or index < 0):
         raise CheckpointError(f"{path} has no valid layer_index: {index!r}.")
-    config = config_from_fields(fields.get("config"), path)
+    config = _config(fields.get("config"), path)
     if fields.keys() & {"crc", *_OPTIONAL} and fields.get("crc") != _crc(fields):
         raise CheckpointError(f"{path} is damaged: its description does not match its checksum. Write it again.")
     return Description(config, DTYPES[dtype], index, format, *map(fields.get, _OPTIONAL))
+
+
+def _config(fields: Any, path: Path) -> MoEConfig | ExpertsConfig:
+    if not (isinstance(fields, dict) and "module" in fields):
+        return config_from_fields(fields, path)
+    if {name: type(value) for name, value in fields.items()} != ExpertsConfig.__annotations__:
+        raise CheckpointError(f"{path} does not describe its experts as this release does: {fields}.")
+    return ExpertsConfig(**fields)
 
 
 def _crc(fields: dict[str, Any]) -> int:

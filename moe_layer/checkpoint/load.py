@@ -9,10 +9,10 @@ import torch
 
 from moe_layer import settings
 from moe_layer.checkpoint import layer_file
+from moe_layer.checkpoint.expansion import announce
 from moe_layer.checkpoint.pretrained import Checkpoint, model_config
-from moe_layer.checkpoint.reading import Share, StoredLayer
+from moe_layer.checkpoint.reading import Share
 from moe_layer.checkpoint.source import PathLike, Source, as_path, locate
-from moe_layer.checkpoint.tensors import Tensors
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, InputError
 from moe_layer.formats import Format
@@ -34,16 +34,27 @@ def read_config(name_or_path: PathLike, *, revision: str | None = None) -> MoECo
     `name_or_path` is a built-in name such as "qwen3-30b", a config.json, a checkpoint, a packed file or a Hub name.
     A built-in name wins over a folder of that name, which "./qwen3-30b" reaches.
     """
+    source = locate(built_in(name_or_path), revision)
+    file = source.file or next(iter(layer_file.packed_files(source).values()), None)
+    description = layer_file.describe(file) if file else None
+    return _whole_layer(description, source) if description else model_config(source).moe
+
+
+def built_in(name_or_path: PathLike) -> PathLike:
+    """The config file that a built-in name stands for. Anything else stays."""
     path = as_path(name_or_path)
     if isinstance(name_or_path, str) and "/" not in name_or_path:
         if name_or_path in _model_files():
-            name_or_path = _model_files()[name_or_path]
-        elif not os.path.exists(path):
+            return _model_files()[name_or_path]
+        if not os.path.exists(path):
             raise CheckpointError(f"{name_or_path} is neither a path nor one of: {', '.join(model_names())}.")
-    source = locate(name_or_path, revision)
-    file = source.file or next(iter(layer_file.packed_files(source).values()), None)
-    description = layer_file.describe(file) if file else None
-    return description.config if description else model_config(source).moe
+    return name_or_path
+
+
+def _whole_layer(description: layer_file.Description, source: Source) -> MoEConfig:
+    if not isinstance(description.config, MoEConfig):
+        raise CheckpointError(f"{source} holds routed experts but no router. Give it to load_model, as `experts`.")
+    return description.config
 
 
 def load_layer(
@@ -97,11 +108,13 @@ def load_share(
     if source.file and (description := layer_file.describe(source.file)):
         if None not in (layer_index, description.layer_index) and layer_index != description.layer_index:
             raise InputError(f"layer_index is {layer_index}, but {source} holds layer {description.layer_index}.")
-        stored = StoredLayer(Tensors(source, description.checksums), description.layout(), description.config)
+        _whole_layer(description, source)
+        stored = description.layer(source.file)
         dtype = dtype or description.dtype
     else:
         checkpoint = Checkpoint(source)
         stored = checkpoint.layer(_only(checkpoint.moe_layers(), source) if layer_index is None else layer_index)
+    announce([stored], dtype, options.get("format"), source)
     return stored.read(dtype=dtype, share=share, **options)
 
 

@@ -4,10 +4,10 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from moe_layer import formats
 from moe_layer.checkpoint import layer_file
+from moe_layer.checkpoint.expansion import announce
 from moe_layer.checkpoint.family import DTYPES
 from moe_layer.checkpoint.fingerprint import fingerprint
 from moe_layer.checkpoint.layout import is_routed
-from moe_layer.checkpoint.pretrained import Checkpoint
-from moe_layer.checkpoint.source import PathLike, as_path, is_json, locate
+from moe_layer.checkpoint.pretrained import Checkpoint, StoredModel
+from moe_layer.checkpoint.source import PathLike, Source, as_path, is_json, locate
 from moe_layer.checkpoint.tensors import checksum
 from moe_layer.errors import CheckpointError, InputError
 from moe_layer.formats import Format, Projection
@@ -42,8 +42,14 @@ def save_layer(layer: MoELayer, path: PathLike) -> None:
     path = as_path(path)
     if is_json(path) or os.path.isdir(path):
         raise InputError(f"Cannot save a layer as {path}. Give a file name such as layer.safetensors.")
+    format = getattr(layer.experts, "format", None)
+    state = _checked_state(layer, format)
+    if format is not None:
+        del state[f"experts.{ORDER_KEY}"]
+        for name, packed in layer.experts._projections().items():
+            state |= _plain_on_cpu(packed, format).named(f"experts.{name}")
     with _staged(path.parent) as stage:
-        _write(layer, stage / path.name)
+        _write(state, layer_file.Description(layer.config, layer.experts.dtype, format=format), stage / path.name)
 
 
 def pack(
@@ -53,30 +59,36 @@ def pack(
     dtype: torch.dtype | None = None,
     format: str | Format | None = None,
     revision: str | None = None,
+    opened_by: Callable[[Source], StoredModel] = Checkpoint,
 ) -> list[Path]:
     """Writes each MoE layer of a checkpoint to its own packed file in the folder `out`, one layer at a time.
 
     Older files are replaced only when all the new ones are written. Progress goes to stderr.
     """
+    if dtype not in (None, *DTYPES.values()):
+        raise InputError(f"dtype is {dtype}. A file holds {', '.join(DTYPES)}.")
     out, source = as_path(out), locate(model, revision)
     if layer_file.packed_files(source) or (source.file and layer_file.describe(source.file)):
         raise CheckpointError(f"{source} is already packed. Give the checkpoint that it was packed from.")
-    checkpoint = Checkpoint(source)
+    checkpoint = opened_by(source)
     layers = {index: checkpoint.layer(index) for index in checkpoint.moe_layers()}
     if not layers:
         raise CheckpointError(f"{checkpoint.source} has no MoE layer.")
     for index, path in layer_file.layer_files(out).items():
         if index not in layers:
             raise CheckpointError(f"{path} belongs to another model. Remove it, or pack into another folder.")
-    format = formats.for_layer(checkpoint.config, format, checkpoint.scheme.format if checkpoint.scheme else None)
+    announce(layers.values(), dtype, format, source)
     prints = {index: fingerprint(checkpoint, index) for index in layers}
-    made = [(dtype or stored.dtype, (kept := format or stored.format) and kept.to_dict()) for stored in layers.values()]
-    pack_id = zlib.crc32(repr((checkpoint.config.to_dict(), prints, made)).encode())
+    made = {index: (dtype or stored.dtype, stored.format_for(format)) for index, stored in layers.items()}
+    kinds = [(dtype, format and format.to_dict()) for dtype, format in made.values()]
+    pack_id = zlib.crc32(repr((next(iter(layers.values())).layout.config.to_dict(), prints, kinds)).encode())
     with _staged(out) as stage:
         for index, stored in tqdm(layers.items(), bar_format=_BAR):
-            layer, path = stored.read(device="cpu", dtype=dtype, format=format), stage / layer_file.file_name(index)
-            _write(layer, path, layer_index=index, fingerprint=prints[index], pack_id=pack_id)
-            del layer  # or two would be in memory while the next is read
+            dtype, format = made[index]
+            description = layer_file.Description(
+                stored.layout.config, dtype, index, format, None, prints[index], pack_id
+            )
+            _write(stored.state("cpu", dtype, format, plain=True), description, stage / layer_file.file_name(index))
     return [out / layer_file.file_name(index) for index in layers]
 
 
@@ -101,13 +113,7 @@ def _plain_on_cpu(packed: Projection, format: Format) -> Projection:
     return plain
 
 
-def _write(layer: MoELayer, path: Path, **origin: Any) -> None:
-    format = getattr(layer.experts, "format", None)
-    state = _checked_state(layer, format)
-    if format is not None:
-        del state[f"experts.{ORDER_KEY}"]
-        for name, packed in layer.experts._projections().items():
-            state |= _plain_on_cpu(packed, format).named(f"experts.{name}")
+def _write(state: dict[str, Tensor], description: layer_file.Description, path: Path) -> None:
     storages, checksums = set(), {}
     for name, tensor in state.items():
         tensor = tensor.cpu().contiguous()
@@ -115,12 +121,9 @@ def _write(layer: MoELayer, path: Path, **origin: Any) -> None:
         state[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors
         storages.add(storage)
         checksums[name] = [checksum(part) for part in (tensor if is_routed(name) else [tensor])]
-    description = layer_file.Description(
-        layer.config, layer.experts.dtype, format=format, checksums=checksums, **origin
-    )
     path.touch()
     mode = path.stat().st_mode  # safetensors may make its file private, whatever the umask
-    save_file(state, path, description.metadata())
+    save_file(state, path, replace(description, checksums=checksums).metadata())
     path.chmod(mode)
     with path.open("rb+") as file:
         os.fsync(file.fileno())

@@ -1,237 +1,236 @@
-"""The ways in which files store a quantised matrix: which tensors stand for a dense weight, and how they decode."""
-
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+"""The layouts in which quantisers store a matrix, told apart by the tensors' names, dtypes and shapes."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layer.checkpoint.tensors import StoredTensor, Tensors
+from moe_layer.checkpoint.methods import Method
+from moe_layer.checkpoint.parts import parts_of
+from moe_layer.checkpoint.tensors import Tensors
+from moe_layer.checkpoint.weight import FLOATS, Block, QuantizedWeight, Weight, check_tensor, turned
 from moe_layer.errors import CheckpointError, UnsupportedError
-from moe_layer.formats import Format, Fp8Block, Projection, fp8_block, int4
 from moe_layer.formats.base import Shape
+from moe_layer.formats.nibbles import split
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_WORDS, _BYTES = (torch.int32,), (torch.uint8,)
-
-
-class Expected(NamedTuple):
-    dtypes: Sequence[torch.dtype]
-    shapes: Sequence[Shape]  # any of these
+_FP8 = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "e5m2"}
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+_WORDS = (torch.int32, torch.int16, torch.int8)
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns lies
 
 
-@dataclass(frozen=True)
-class Scheme:
-    """In the methods, `key` is the name that the weight would have if it were dense."""
-
-    format: Format
-
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        """Of the data, the scales and, if there are any, the zero points."""
-        raise NotImplementedError
-
-    def extras(self, key: str) -> list[str]:
-        """Tensors that may lie beside those, and that we do not need."""
-        return []
-
-    def dense_shape(self, data: Shape) -> Shape:
-        """Rows and depth, from the shape of one matrix's data."""
-        return data[0], data[1] * self.format.values_per_byte
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        raise NotImplementedError
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        """The stored tensors of one matrix, in the format's plain layout."""
-        return Projection(parts[0]).having(dict(zip(self.format.planes, parts[1:], strict=True)))
-
-    def check_extras(self, tensors: Tensors, key: str, depth: int) -> None:
-        pass
-
-    def covers(self, tensors: Tensors, key: str) -> bool:
-        """Whether this weight is quantised, or was until one of its tensors was lost."""
-        if any(part != key and part in tensors.keys for part in self.keys(key, tensors.keys)):
-            return True
-        return key in tensors.keys and tensors[key].dtype == self.format.data_dtype
+def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first values of each row, which run from the low bits up and across words: as int8 around their middle."""
+    data = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    if bits == 4:
+        data = split(data)
+    elif bits != 8:
+        starts, pairs = bits * torch.arange(count, device=data.device), F.pad(data, (0, 1)).int()
+        data = ((pairs[..., :-1] | pairs[..., 1:] << 8)[..., starts // 8] >> starts % 8 & 2**bits - 1).to(torch.uint8)
+    return (data[..., :count] - 2 ** (bits - 1)).view(torch.int8)
 
 
-class Plain(Scheme):
-    """Our own packed files."""
-
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key, *(f"{key}_{plane}" for plane in self.format.planes)]
-
-    def covers(self, tensors: Tensors, key: str) -> bool:
-        return key.startswith("experts.")
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        format = self.format
-        shapes = {name: format.plane_shape(name, rows, depth, halves, plain=True) for name in format.planes}
-        data = Expected((format.data_dtype,), [(rows, depth // format.values_per_byte)])
-        return [data, *(Expected(dtypes, [shapes[name]]) for name, dtypes in format.planes.items())]
+def _words(count: int, bits: int, dtype: torch.dtype) -> int:
+    return -(-count * bits // (8 * dtype.itemsize))
 
 
-@dataclass(frozen=True)
-class Fp8(Scheme):
-    """`weight`, times `weight_scale_inv` or `weight_scale`. We ignore stored activation scales, and find our own."""
+class OneAByte(QuantizedWeight):
+    """FP8 of any quantiser, and integers as compressed-tensors' `int-quantized` and ModelOpt hold them."""
 
-    format: Fp8Block
-    scale_suffixes: tuple[str, ...]
-    blocks_declared: bool
+    def _missing_name(self, key: str, method: Method) -> str:
+        return key + ("_scale_inv" if method.name == "fp8" else "_scale")
 
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        names = [key + suffix for suffix in self.scale_suffixes]
-        return [key, next((name for name in names if name in stored), names[0])]
+    def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
+        data, scales = self.parts["data"], self.parts["scales"]
+        shape = shape or data.shape
+        check_tensor(data, [*_FP8] if self._method.name == "fp8" else [*_FP8, torch.int8])
+        check_tensor(data, [data.dtype], turned(shape) if self._transposed else shape)
+        check_tensor(scales, FLOATS + _EXPONENTS)
+        if data.dtype == torch.int8 and "zeros" in self._used:
+            check_tensor(self._used["zeros"], [torch.int8], scales.shape)
+        return _FP8.get(data.dtype, "int"), 8, shape
 
-    def extras(self, key: str) -> list[str]:
-        stem = key.removesuffix("weight") if key.endswith(".weight") else key + "_"
-        return [stem + name for name in ("input_scale", "activation_scale")]
+    def _narrow_rules(self) -> None:
+        """Narrower integers take a byte too. A matrix has them if no rule for wider ones fits its scales."""
+        if self.kind == "int" and self._method.name == "compressed-tensors":
+            grid = self._grid(self._block)
+            self.bits = max((rule.bits for rule in self._rules if self._grid(rule.block) == grid), default=8)
+        super()._narrow_rules()
 
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        shapes: list[Shape] = [(rows, 1), (rows,)]
-        if not self.format.per_row:
-            straddles = halves == 2 and rows // 2 % fp8_block.BLOCK
-            if straddles and self.blocks_declared:
-                raise UnsupportedError(f"a block of scales would span gate and up, which have {rows // 2} rows each")
-            grid = self.format.scale_shape(rows, depth, halves)
-            shapes = [] if straddles else [grid, tuple(size for size in grid if size > 1)]  # transformers squeezes it
-            shapes += [] if self.blocks_declared else [(), (1,), (1, 1), (halves,), (halves, 1)]
-        scales = Expected((*_FLOATS, torch.float8_e8m0fnu), list(dict.fromkeys(shapes)))
-        return [Expected((torch.float8_e4m3fn,), [(rows, depth)]), scales]
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        return self.format.from_scales(parts[0], parts[1], halves)
+    def _values(self, data: Tensor) -> Tensor:
+        if self.bits < 8 and not data.is_meta and not -(top := 2 ** (self.bits - 1)) <= data.min() <= data.max() < top:
+            raise CheckpointError(f"{self.parts['data']} holds values beyond the {self.bits} bits of its config.")
+        return data.mT if self._transposed else data
 
 
-class Mxfp4Blocks(Scheme):
-    """gpt-oss's `*_blocks` and `*_scales`."""
-
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key + "_blocks", key + "_scales"]
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        return [Expected(_BYTES, [(rows, depth // 32, 16)]), Expected(_BYTES, [(rows, depth // 32)])]
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        return Projection(parts[0].flatten(-2), parts[1])
+class _Packed(QuantizedWeight):
+    def _check_upright(self) -> None:
+        if self._transposed:
+            raise UnsupportedError(f"{self.parts['data']} is packed as [in, out], which only MXFP4's blocks can be.")
 
 
-class CompressedMxfp4(Plain):
-    """compressed-tensors' MXFP4, which is our plain layout under other names."""
+class Fp4(_Packed):
+    """Two e2m1 values a byte: MXFP4 as gpt-oss, DeepSeek-V4 and compressed-tensors spell it, and NVFP4."""
 
-    covers = Scheme.covers
+    def _missing_name(self, key: str, method: Method) -> str:
+        return key + "_scales"
 
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key + "_packed", key + "_scale"]
+    def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
+        data, scales = self.parts["data"], self.parts["scales"]
+        in_blocks = data.key.endswith("_blocks")
+        self._transposed &= not in_blocks
+        self._check_upright()
+        *lead, depth = shape or (
+            (*data.shape[:-2], 32 * data.shape[-2]) if in_blocks else (*data.shape[:-1], 2 * data.shape[-1])
+        )
+        check_tensor(
+            data, (torch.uint8, torch.int8), (*lead, depth // 32, 16) if in_blocks else (*lead, -(-depth // 2))
+        )
+        check_tensor(scales, (*_EXPONENTS, torch.float8_e4m3fn))
+        if scales.dtype in _EXPONENTS:
+            check_tensor(scales, _EXPONENTS, (*lead, -(-depth // 32)))
+            return "mxfp4", 4, (*lead, depth)
+        if "global" not in self._used:
+            self._missing("_global_scale" if data.key.endswith("_packed") else "_scale_2", "")
+        each = [(*lead[:-1], *tail) for tail in ((), (1,), (1, 1), (self._halves,))]
+        check_tensor(self._used["global"], FLOATS, (), (1,), *each)
+        return "nvfp4", 4, (*lead, depth)
 
+    def _find_block(self) -> Block:
+        return (1, 32) if self.kind == "mxfp4" else super()._find_block()
 
-class CompressedInt4(Scheme):
-    """compressed-tensors' W4A16."""
-
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key + suffix for suffix in ("_packed", "_scale", "_zero_point")[: 1 + len(self.format.planes)]]
-
-    def extras(self, key: str) -> list[str]:
-        return [key + "_shape", key + "_g_idx"]
-
-    def check_extras(self, tensors: Tensors, key: str, depth: int) -> None:
-        _check_group_order(tensors, key + "_g_idx", depth, self.format.depth_multiple)
-
-    def dense_shape(self, data: Shape) -> Shape:
-        return data[0], 8 * data[1]
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        groups = depth // self.format.depth_multiple
-        zeros = Expected(_WORDS, [(-(-rows // 8), groups)])
-        return [Expected(_WORDS, [(rows, depth // 8)]), Expected(_FLOATS, [(rows, groups)]), zeros]
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        return int4.from_compressed_tensors(*parts)
-
-
-class Awq(Scheme):
-    def keys(self, key: str, stored: Collection[str]) -> list[str]:
-        return [key.removesuffix("weight") + name for name in ("qweight", "scales", "qzeros")]
-
-    def dense_shape(self, data: Shape) -> Shape:
-        return 8 * data[1], data[0]
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        if rows % 8:
-            raise UnsupportedError(f"its {rows} rows do not fill words of 8")
-        groups = depth // self.format.depth_multiple
-        data = Expected(_WORDS, [(depth, rows // 8)])
-        return [data, Expected(_FLOATS, [(groups, rows)]), Expected(_WORDS, [(groups, rows // 8)])]
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        return int4.from_awq(*parts)
+    def _values(self, data: Tensor) -> Tensor:
+        return data.view(torch.uint8).flatten(1)
 
 
-@dataclass(frozen=True)
+class RowPairs(_Packed):
+    """ModelOpt's INT4: a byte holds the signed values of two neighbouring rows."""
+
+    def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
+        self._check_upright()
+        data = self.parts["data"]
+        *lead, rows, depth = shape or (*data.shape[:-2], 2 * data.shape[-2], data.shape[-1])
+        check_tensor(data, [torch.uint8], (*lead, rows // 2, depth))
+        return "int", 4, (*lead, rows, depth)
+
+    def _values(self, data: Tensor) -> Tensor:
+        return _unpacked(data.mT ^ 0x88, 4, self.shape[-2]).mT
+
+
+class PackQuantized(_Packed):
+    """compressed-tensors' integers: words [N, K * bits / 32], and zero points that are packed along N or not at all."""
+
+    def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
+        self._check_upright()
+        data, scales, size = self.parts["data"], self.parts["scales"], self._used.get("shape")
+        widths = [rule.bits for rule in self._method.rules if rule.integers] or [4]
+        if shape is None and size and size.is_local and size.shape == (len(data.shape),):
+            shape = tuple(size.read().long().tolist())
+        *lead, rows, depth = shape or (*data.shape[:-1], data.shape[-1] * 32 // widths[0])
+        options = {(*lead, rows, _words(depth, bits, torch.int32)): bits for bits in widths}
+        check_tensor(data, [torch.int32], *options)
+        check_tensor(scales, FLOATS)
+        if zeros := self._used.get("zeros"):
+            packed = (*lead, _words(rows, options[data.shape], torch.int32), *scales.shape[-1:])
+            check_tensor(zeros, (torch.int32, torch.int8), packed if zeros.dtype == torch.int32 else scales.shape)
+        return "int", options[data.shape], (*lead, rows, depth)
+
+    def _values(self, data: Tensor) -> Tensor:
+        return _unpacked(data, self.bits, self.shape[-1])
+
+    def _zeros(self, zeros: Tensor) -> Tensor:
+        return _unpacked(zeros.mT, self.bits, self.shape[-2]).mT if zeros.dtype == torch.int32 else zeros
+
+
+class Awq(_Packed):
+    """Words [K, N / 8], scales [groups, N] and zero points [groups, N / 8]."""
+
+    def _missing_name(self, key: str, method: Method) -> str:
+        return key.removesuffix("weight") + "scales"
+
+    def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
+        self._check_upright()
+        self._transposed = True  # for the scales
+        data, scales = self.parts["data"], self.parts["scales"]
+        bits, shape = self._recognise_data(shape)
+        check_tensor(scales, FLOATS, (*scales.shape[:1], shape[-2]))
+        if zeros := self._used.get("zeros"):
+            check_tensor(zeros, [data.dtype], (scales.shape[0], _words(shape[-2], bits, data.dtype)))
+        return "int", bits, shape
+
+    def _recognise_data(self, shape: Shape | None) -> tuple[int, Shape]:
+        data = self.parts["data"]
+        *_, rows, depth = shape or (8 * data.shape[1], data.shape[0])
+        check_tensor(data, [torch.int32], (depth, -(-rows // 8)))
+        return 4, (rows, depth)
+
+    def _zeros(self, zeros: Tensor) -> Tensor:
+        nibbles = _unpacked(zeros, 4, 8 * zeros.shape[-1]).unflatten(-1, (-1, 8))
+        return nibbles[..., _AWQ_NIBBLES].flatten(-2)[..., : self.shape[-2]]
+
+    def _values(self, data: Tensor) -> Tensor:
+        return self._zeros(data).mT
+
+
 class Gptq(Awq):
-    """AWQ's names and shapes, except that the data is packed along the depth."""
+    """Words [K * bits / 32, N], scales [groups, N] and zero points [groups, N * bits / 32]."""
 
-    version: int
+    def _recognise_data(self, shape: Shape | None) -> tuple[int, Shape]:
+        data, zeros = self.parts["data"], self._used.get("zeros")
+        check_tensor(data, _WORDS)
+        widths = [bits for bits in (*(rule.bits for rule in self._method.rules), 4, 8, 2, 3) if bits in (2, 3, 4, 8)]
+        if shape is None:
+            fitting = (b for b in widths if zeros and zeros.shape[-1:] == (_words(data.shape[1], b, data.dtype),))
+            order, depth = self._used.get("order"), data.shape[0] * 8 * data.dtype.itemsize // next(fitting, widths[0])
+            shape = data.shape[1], order.shape[-1] if order and order.shape else depth
+        options = {(_words(shape[-1], bits, data.dtype), shape[-2]): bits for bits in reversed(widths)}
+        check_tensor(data, _WORDS, *reversed(options))
+        return options[data.shape], shape[-2:]
 
-    def extras(self, key: str) -> list[str]:
-        return [key.removesuffix("weight") + "g_idx"]
+    def _values(self, data: Tensor) -> Tensor:
+        return _unpacked(data.mT, self.bits, self.shape[-1])
 
-    def check_extras(self, tensors: Tensors, key: str, depth: int) -> None:
-        _check_group_order(tensors, self.extras(key)[0], depth, self.format.depth_multiple)
+    def _zeros(self, zeros: Tensor) -> Tensor:
+        offset, middle = self._method.zero_offset, 2 ** (self.bits - 1)
+        if self.bits == 3:
+            return (_unpacked(zeros, 3, self.shape[-2]) + offset + middle) % 8 - middle
+        # The offset was taken from whole words, so a zero point of 0 borrowed from its neighbour.
+        ones = sum(1 << place for place in range(0, 8 * zeros.itemsize, self.bits))
+        return _unpacked(zeros + offset * ones, self.bits, self.shape[-2])
 
-    def dense_shape(self, data: Shape) -> Shape:
-        return data[1], 8 * data[0]
-
-    def expected(self, rows: int, depth: int, halves: int) -> list[Expected]:
-        return [Expected(_WORDS, [(depth // 8, rows)]), *super().expected(rows, depth, halves)[1:]]
-
-    def decode(self, parts: list[Tensor], halves: int, where: StoredTensor) -> Projection:
-        plain = int4.from_gptq(parts[0], parts[1], parts[2], self.version)
-        if "zeros" in self.format.planes:
-            return plain
-        if plain.zeros is not None and (plain.zeros != int4.MIDDLE).any():
-            raise CheckpointError(
-                f"{where}: the config says sym and GPTQ version {self.version}, but its zero points are not 8."
-            )
-        return plain._replace(zeros=None)
-
-
-def _check_group_order(tensors: Tensors, key: str, depth: int, group_size: int) -> None:
-    if key in tensors.keys:
-        order = tensors[key]
-        in_order = torch.arange(depth, dtype=torch.int32, device="cpu") // group_size
-        if order.shape != (depth,) or order.dtype != torch.int32 or not torch.equal(order.read(), in_order):
-            raise UnsupportedError(f"{key} does not group neighbouring channels; act-order (desc_act) is not supported")
+    def _are_idle(self, zeros: Tensor) -> bool:
+        """Symmetric files store the middle or one less, whatever version they declare, or leave the tensor blank."""
+        stored = zeros.int().unique() - self._method.zero_offset
+        lenient = not self._all("symmetric", False)
+        return stored.tolist() in ([[-1], [0], [-(2 ** (self.bits - 1))]] if lenient else [[-self._method.zero_offset]])
 
 
-class QuantizedWeight:
-    """The checked tensors of one stored weight, whose dense `shape` is [rows, depth] or [experts, rows, depth]."""
-
-    def __init__(self, tensors: Tensors, scheme: Scheme, key: str, shape: Shape, halves: int = 1) -> None:
-        *lead, rows, depth = shape
-        self.scheme, self.halves = scheme, halves
-        self.parts = [tensors[name] for name in scheme.keys(key, tensors.keys)]
-        self.keys = [*(part.key for part in self.parts), *scheme.extras(key)]
-        try:
-            if depth % scheme.format.depth_multiple:
-                raise UnsupportedError(f"its {depth} inputs are not whole groups of {scheme.format.depth_multiple}")
-            expected = scheme.expected(rows, depth, halves)
-            scheme.check_extras(tensors, key, depth)
-        except UnsupportedError as reason:
-            raise UnsupportedError(f"Cannot load {self.parts[0]}: {reason}.") from None
-        for part, (dtypes, shapes) in zip(self.parts, expected, strict=False):
-            if part.dtype not in dtypes:
-                raise UnsupportedError(f"{part} is {part.dtype}, but must be {' or '.join(map(str, dtypes))}.")
-            if part.shape not in (wanted := [(*lead, *option) for option in shapes]):
-                needs = " or ".join(str(list(option)) for option in wanted)
-                raise CheckpointError(f"{part} has the shape {list(part.shape)}, but the config needs {needs}.")
-
-    def read(self, expert: int | None, device: torch.device) -> Projection:
-        """In the plain layout. `expert` picks one matrix out of a tensor that holds them all."""
-        plain = self.scheme.decode([part.read(expert).to(device) for part in self.parts], self.halves, self.parts[0])
-        return plain._replace(format=self.scheme.format, halves=self.halves)
-
-    def expand(self, expert: int | None, device: torch.device) -> Tensor:
-        """In fp32."""
-        return self.scheme.format.dequantize(self.read(expert, device))
+def open_weight(
+    tensors: Tensors, method: Method | None, key: str, shape: Shape | None, halves: int = 1, transposed: bool = False
+) -> Weight:
+    """The weight whose dense tensor would be `key`. With `transposed`, that tensor would be [in, out]."""
+    names = parts_of(key, tensors.keys) if method else {}
+    if "data" not in names and names.get("scales", "").endswith((".scales", "_scales")):
+        names["data"] = key.removesuffix("weight") + "qweight" if key.endswith(".weight") else key + "_blocks"
+    data = tensors[names.get("data", key)]
+    if method is None or (data.key == key and data.dtype in FLOATS):
+        return Weight(data, shape, transposed)
+    if data.key != key and key in tensors.keys:
+        raise CheckpointError(f"{data} stands for {key}, which is stored too.")
+    scales = tensors[names["scales"]] if "scales" in names else None
+    scheme: type[QuantizedWeight] = OneAByte
+    if data.key.endswith("qweight"):
+        if method.name not in ("gptq", "awq", "auto-round"):
+            raise CheckpointError(f"{data} is GPTQ's or AWQ's, but the config declares {method.name}.")
+        by_depth = method.name != "awq" and (scales is None or scales.shape[-1:] == data.shape[-1:])
+        scheme = Gptq if by_depth or method.name == "gptq" else Awq
+    elif data.dtype == torch.int32 and data.key != key:
+        scheme = PackQuantized
+    elif data.dtype == torch.uint8 and method.name == "modelopt" and scales and scales.dtype in FLOATS:
+        scheme = RowPairs
+    elif data.key.endswith("_blocks") or (scales and data.dtype not in _FP8 and scales.dtype.itemsize == 1):
+        scheme = Fp4
+    weight = scheme(tensors, method, key, shape, halves, transposed)
+    # ModelOpt's INT4 has a second scale, for its activations' sake. Nothing else may go unapplied.
+    if "global" in weight.parts and weight.kind != "nvfp4" and scheme is not RowPairs:
+        raise CheckpointError(f"Unexpected tensor {weight.parts['global']}: {weight.coding} has no use for it.")
+    return weight

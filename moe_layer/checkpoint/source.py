@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from io import BufferedReader, FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from moe_layer.errors import CheckpointError, InputError
+from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 
 PathLike = str | os.PathLike[str]
 
@@ -24,6 +24,7 @@ class Source:
     """A local folder. `file` is set when the user named one file in it."""
 
     offline = False  # it is on the Hub, but only the cache answers
+    variant: str | None = None  # as in model.fp16.safetensors
 
     def __init__(self, folder: Path, file: Path | None = None) -> None:
         self.folder, self.file = folder, file
@@ -35,12 +36,18 @@ class Source:
         """The local path of a file, or None if there is no such file."""
         return self.folder / name if os.path.isfile(self.folder / name) else None
 
+    def header(self, name: str) -> dict[str, Any] | None:
+        """The entries of a safetensors file's header, if the file itself is not to be fetched."""
+        return None
+
     def get(self, name: str) -> Path:
         if path := self.find(name):
             return path
         reason = self._why_missing(name)
         if name == CONFIG and self.find(ADAPTER):
             reason = "it holds an adapter, but no model. Merge the adapter into its base model, and load that"
+        if name == CONFIG and ("gguf" in str(self).lower() or any(self.folder.glob("*.gguf"))):
+            refuse_gguf(self)
         raise CheckpointError(f"cannot load {self}: {' '.join(reason.split()).rstrip('.')}.")
 
     def _why_missing(self, name: str) -> str:
@@ -54,25 +61,35 @@ class Source:
 class HubSource(Source):
     """A Hub repository. Each file is fetched on first use, and all come from one commit.
 
-    Where the Hub does not answer, or refuses, the repository is what the cache holds of it.
+    Where the Hub does not answer, or refuses, the repository is what the cache holds of it. `options` are the Hub
+    client's: token, cache_dir, local_files_only and force_download.
     """
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, subfolder: str = "", **options: Any) -> None:
         try:
             import huggingface_hub as hub
         except ImportError as error:
             raise CheckpointError(
                 f"{name} is no local path. To read it from the Hub, run `pip install huggingface_hub`."
             ) from error
-        self.name, self.revision, self._refusal = name, revision, ""
-        config: Any = None
+        self.name, self.revision, self.subfolder, self.options = name, revision, subfolder, options
+        self.folder, self.file, self._refusal, self._found = Path(name), None, "", dict[str, Path]()
+        cached: Any = None
         try:  # asked once, since the client would retry for half a minute over each file that the cache lacks
-            if isinstance(config := hub.try_to_load_from_cache(name, CONFIG, revision=revision), str):
-                hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG, revision=revision))
+            cached = hub.try_to_load_from_cache(name, self._path(CONFIG), options.get("cache_dir"), revision)
+            if isinstance(cached, str) and options.get("local_files_only"):
+                self.offline, self._refusal = True, "local_files_only is set"
+            elif isinstance(cached, str):
+                url = hub.hf_hub_url(name, self._path(CONFIG), revision=revision)
+                hub.get_hf_file_metadata(url, token=options.get("token"))
         except Exception as error:  # the client's errors have no common base, and change with its HTTP library
-            self.offline, self._refusal = isinstance(config, str), str(error)
-        super().__init__(Path(config if self.offline else self.get(CONFIG)).parent)
-        self.revision = self.folder.name  # the cache names a snapshot's folder after its commit
+            self.offline, self._refusal = isinstance(cached, str), str(error)
+        config = Path(cached if self.offline else self.get(CONFIG))
+        super().__init__(config.parent)
+        self.revision = config.parents[len(Path(subfolder).parts)].name  # the cache names a snapshot after its commit
+
+    def _path(self, name: str) -> str:
+        return Path(self.subfolder, name).as_posix()
 
     def __str__(self) -> str:
         return self.name
@@ -83,7 +100,11 @@ class HubSource(Source):
         if self.offline:
             return super().find(name)
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
+            if name not in self._found:
+                self._found[name] = Path(
+                    hf_hub_download(self.name, self._path(name), revision=self.revision, **self.options)
+                )
+            return self._found[name]
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:  # a gated one too
             self._refusal = str(error)
         except errors.EntryNotFoundError:
@@ -98,25 +119,55 @@ class HubSource(Source):
         return f"it is no local path, {name} is not in the cache, and the Hub did not give it: {self._refusal}"
 
 
+class HubHeaders(HubSource):
+    """A Hub repository of which no weights are fetched."""
+
+    def find(self, name: str) -> Path | None:
+        return super().find(name) if name.endswith(".json") else Source.find(self, name)
+
+    def header(self, name: str) -> dict[str, Any] | None:
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+
+        if self.offline or not name.endswith(".safetensors") or self.find(name):
+            return None
+        try:
+            file = parse_safetensors_file_metadata(self.name, self._path(name), revision=self.revision)
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise CheckpointError(f"The Hub did not give the header of {name} in {self}: {error}") from error
+        return {key: vars(tensor) for key, tensor in file.tensors.items()}
+
+
+def refuse_gguf(what: object) -> NoReturn:
+    raise UnsupportedError(
+        f"{what} is GGUF, which cannot be decoded. Load the model that it was made from, with `format`."
+    )
+
+
 def is_json(path: Path) -> bool:
     """Whether a file is named as a config or an index is, and so holds no tensors."""
     return path.name.lower().endswith(".json")
 
 
 def is_index(path: Path) -> bool:
-    return path.name.lower().endswith(".index.json")
+    return bool(re.search(r"\.index(\.\w+)?\.json$", path.name.lower()))
 
 
-def locate(source: PathLike, revision: str | None = None) -> Source:
-    """Tells a folder, a file and a Hub name apart. A local path wins."""
+def locate(
+    source: PathLike, revision: str | None = None, subfolder: str = "", hub: type[HubSource] = HubSource, **options: Any
+) -> Source:
+    """Tells a folder, a file and a Hub name apart. A local path wins. `options` are as for `HubSource`."""
     path = as_path(source)
+    if path.suffix.lower() == ".gguf":
+        refuse_gguf(source)
     if not os.path.exists(path):
         if isinstance(source, str) and _HUB_NAME.fullmatch(source):
-            return HubSource(source, revision)
+            return hub(source, revision, subfolder, **options)
         raise CheckpointError(f"{source} does not exist. Give a folder, a file, or a Hub name such as 'owner/model'.")
     if revision is not None:
         raise InputError(f"revision={revision!r} applies to Hub names only, but {source} is a local path.")
-    return Source(path) if path.is_dir() else Source(path.parent, path)
+    return Source(path / subfolder) if path.is_dir() else Source(path.parent, path)
 
 
 def as_path(path: PathLike) -> Path:

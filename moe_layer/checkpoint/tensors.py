@@ -26,6 +26,7 @@ from moe_layer.checkpoint.source import (
     open_file,
     parse_json,
     read_json,
+    refuse_gguf,
 )
 from moe_layer.errors import CheckpointError, UnsupportedError
 
@@ -44,6 +45,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+Stamp = tuple[int, int, int]
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
 _WEIGHTS = "model.safetensors", "model.safetensors.index.json"
@@ -61,7 +63,7 @@ class StoredTensor:
 
     key: str
     file: Path
-    stamp: tuple[int, int, int]
+    stamp: Stamp | None  # None: only the header was fetched
     dtype_name: str
     shape: tuple[int, ...]
     start: int
@@ -70,6 +72,10 @@ class StoredTensor:
 
     def __str__(self) -> str:
         return f"{self.key} in {self.file}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.stamp is not None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -113,7 +119,6 @@ class TensorFile:
                 raise CheckpointError(f"{path} is cut short, or is not a safetensors file.")
             header = parse_json(file.read(length), f"The header of {path}")
         metadata = header.pop("__metadata__", None)
-        self.path = path
         self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
         self.tensors = {key: _stored_tensor(key, entry, path, stamp, end) for key, entry in header.items()}
         for tensor in sorted(self.tensors.values(), key=lambda tensor: (tensor.start, tensor.stop)):
@@ -130,25 +135,28 @@ class Tensors:
 
     def __init__(self, source: Source, checksums: Mapping[str, Sequence[int]] | None = None) -> None:
         self._source, self._checksums = source, checksums
-        self._files: dict[str, TensorFile] = {}
-        path = weights_file(source)
-        if is_index(path):
-            self._shards = read_index(path)
-        else:
-            self._files[path.name] = TensorFile(path)
-            self._shards = dict.fromkeys(self._files[path.name].tensors, path.name)
+        self._files: dict[str, dict[str, StoredTensor]] = {}
+        name = weights_name(source)
+        self._shards = read_index(source.get(name)) if is_index(Path(name)) else dict.fromkeys(self._open(name), name)
         self.keys = self._shards.keys()
+
+    def _open(self, name: str) -> dict[str, StoredTensor]:
+        if name not in self._files:
+            if header := self._source.header(name):
+                self._files[name] = {
+                    key: _stored_tensor(key, entry, Path(name), None, 0) for key, entry in header.items()
+                }
+            else:
+                self._files[name] = TensorFile(self._source.get(name)).tensors
+        return self._files[name]
 
     def __getitem__(self, key: str) -> StoredTensor:
         if key not in self._shards:
             raise CheckpointError(f"{self._source}: the tensor {key} is missing.")
         name = self._shards[key]
-        if name not in self._files:
-            self._files[name] = TensorFile(self._source.get(name))
-        file = self._files[name]
-        if key not in file.tensors:
-            raise CheckpointError(f"{file.path}: the tensor {key} is missing, though the index places it there.")
-        tensor = file.tensors[key]
+        if (tensor := self._open(name).get(key)) is None:
+            file = self._source.folder / name
+            raise CheckpointError(f"{file}: the tensor {key} is missing, though the index places it there.")
         return tensor if self._checksums is None else replace(tensor, checksums=self._checksums.get(key, ()))
 
     def at_hand(self, key: str) -> bool:
@@ -165,7 +173,7 @@ class Tensors:
         if len(whole.shape) != 3 or rows % len(names):
             raise CheckpointError(f"{whole} has the shape {list(whole.shape)}, which is not {len(names)} matrices.")
         shard, size = self._shards.pop(key), (whole.stop - whole.start) // len(names)
-        tensors, shape = self._files[shard].tensors, (rows // len(names), whole.shape[2])
+        tensors, shape = self._files[shard], (rows // len(names), whole.shape[2])
         del tensors[key]
         for index, name in enumerate(names):
             start = whole.start + index * size
@@ -175,9 +183,7 @@ class Tensors:
     def under(self, prefixes: tuple[str, ...]) -> list[StoredTensor]:
         """The tensors whose keys start with one of `prefixes`, even those that the index omits from an open shard."""
         listed = {key: self[key] for key in self.keys if key.startswith(prefixes)}
-        opened = {
-            key: t for file in self._files.values() for key, t in file.tensors.items() if key.startswith(prefixes)
-        }
+        opened = {key: t for file in self._files.values() for key, t in file.items() if key.startswith(prefixes)}
         return list((opened | listed).values())
 
 
@@ -186,7 +192,8 @@ def weights_names(source: Source, *others: str) -> Sequence[str]:
     has_config = source.file or source.find(CONFIG)
     name = read_json(source.config_file).get("transformers_weights") if has_config else None
     if name is None:
-        return *_WEIGHTS, *others
+        names = *_WEIGHTS, *others
+        return [f".{source.variant}.".join(name.rsplit(".", 1)) for name in names] if source.variant else names
     where = f"transformers_weights in {source.config_file}"
     if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
         raise CheckpointError(f"{where} must name a safetensors file or its index, not {name!r}.")
@@ -194,25 +201,33 @@ def weights_names(source: Source, *others: str) -> Sequence[str]:
     return [name]
 
 
-def weights_file(source: Source, *others: str) -> Path:
-    """A checkpoint's single file, or its index. `others` are names to try after those of safetensors."""
+def has_weights(source: Source) -> bool:
+    return any(source.find(name) or source.header(name) for name in weights_names(source))
+
+
+def weights_name(source: Source, *others: str) -> str:
+    """Of a checkpoint's single file, or of its index. `others` are names to try after those of safetensors."""
     if source.file and (is_index(source.file) or not is_json(source.file)):
-        return source.file
+        return source.file.name
     names = weights_names(source, *others)
-    if path := next(filter(None, map(source.find, names)), None):
-        return path
+    if name := next((name for name in names if source.find(name) or source.header(name)), None):
+        return name
+    if any(source.folder.glob("*.gguf")):
+        refuse_gguf(source)
     if not names[1:]:
         raise CheckpointError(f"{source}: {names[0]}, which the config names as transformers_weights, is missing.")
-    raise CheckpointError(f"{source} has neither {' nor '.join(_WEIGHTS)}. Only safetensors can be read.")
+    raise CheckpointError(f"{source} has neither {' nor '.join(names[:2])}. Only safetensors can be read.")
 
 
-def _stamp(file: IOBase) -> tuple[int, int, int]:
+def _stamp(file: IOBase) -> Stamp:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _stored_tensor(key: str, entry: object, path: Path, stamp: tuple[int, int, int], base: int) -> StoredTensor:
+def _stored_tensor(key: str, entry: object, path: Path, stamp: Stamp | None, base: int) -> StoredTensor:
     match entry:
+        case {"dtype": "F4", "shape": [*lead, int(depth)]} if depth % 2 == 0:  # as its bytes, since torch has no 4 bits
+            return _stored_tensor(key, {**entry, "dtype": "U8", "shape": [*lead, depth // 2]}, path, stamp, base)
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if (
             len(shape) <= _MAX_DIMENSIONS
             and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop))

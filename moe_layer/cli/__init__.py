@@ -63,13 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("model", help=_WEIGHTS)
     pack.add_argument("out", help="the folder to write")
 
-    info = command("info", "show versions, GPUs, the compiler's set-up, and the path that a model would take")
+    info = command("info", "show versions, GPUs, the compiler's set-up, and how a model would load", dtype=None)
     info.add_argument("model", nargs="?", help=_SHAPES)
 
     build = command("build", "compile a model's kernels into the cache; without a GPU, for an H100")
     build.add_argument("model", help=_SHAPES)
     build.add_argument("--arch", nargs="+", help="compile for these, such as sm_80, instead of for this host's GPUs")
-    add_format(pack, "as stored")
+    for sub in (check, pack, info):
+        add_format(sub, "as stored")
     add_format(build, "dense")
 
     bench = command("bench", "time one MoE layer of a model, with random weights, against stock transformers")

@@ -6,13 +6,13 @@ from importlib import metadata
 import torch
 
 from moe_layer import jit
-from moe_layer.checkpoint import read_config
-from moe_layer.ops.choice import path_of
+from moe_layer.cli import contents
+from moe_layer.formats import Format
 
 _PACKAGES = ("moe-layer", "transformers", "safetensors", "cuda-bindings", "nvidia-cutlass")
 
 
-def run(model: str | None, dtype: torch.dtype) -> None:
+def run(model: str | None, dtype: torch.dtype | None, format: str | Format | None) -> None:
     gpus = [
         torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     ]
@@ -25,14 +25,7 @@ def run(model: str | None, dtype: torch.dtype) -> None:
     rows |= jit.describe()
     _print(rows)
     if model is not None:
-        config = read_config(model)
-        layer = (
-            f"hidden {config.hidden_size}, intermediate {config.intermediate_size}, "
-            f"{config.router.top_k} of {config.num_experts} experts, {config.resolved_activation.name}"
-        )
-        widths = config.hidden_size, config.intermediate_size, config.shared_intermediate_size
-        paths = {f"path on {device}": path_of(device, dtype, widths) for device in gpus or [torch.device("cpu")]}
-        _print({"model": model, "layer": layer, **paths})
+        _print(contents.describe(model, dtype, format, gpus or [torch.device("cpu")]))
 
 
 def _print(rows: dict[str, str]) -> None:

@@ -1,14 +1,27 @@
 """`moe-layer pack` and `moe-layer build`, which do ahead of time what loading and a first call would."""
 
+from importlib.util import find_spec
+
 import torch
 
 from moe_layer import checkpoint, formats, jit, kernels
+from moe_layer.checkpoint.pretrained import Checkpoint, StoredModel, has_recipe
+from moe_layer.checkpoint.source import Source
 from moe_layer.errors import InputError
 from moe_layer.formats import Format
 
 
+def _open(source: Source) -> StoredModel:
+    """A family without a recipe needs transformers, and only its routed experts are packed."""
+    if has_recipe(source) or find_spec("transformers") is None:
+        return Checkpoint(source)
+    from moe_layer.hf.loading.survey import open_checkpoint
+
+    return open_checkpoint(source)
+
+
 def pack(model: str, out: str, dtype: torch.dtype | None, format: str | Format | None) -> None:
-    files = checkpoint.pack(model, out, dtype=dtype, format=format)
+    files = checkpoint.pack(model, out, dtype=dtype, format=format, opened_by=_open)
     print(f"Packed {len(files)} layers, {sum(file.stat().st_size for file in files) / 1e6:,.1f} MB, into {out}")
 
 

@@ -10,7 +10,6 @@ from moe_layer.formats.nibbles import NibbleFormat, join, split
 
 GROUP_SIZES = (32, 64, 128)
 MIDDLE = 8
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns lies
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,23 +66,3 @@ class Int4(NibbleFormat):
         return (
             self._groups(split(plain.weight).float()).sub_(zeros).mul_(scales_of(plain)[..., None].float()).flatten(-2)
         )
-
-
-def from_compressed_tensors(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Projection:
-    """Words [N, K/8] and scales [N, K/g]. The zero points are packed along N, to [N/8, K/g]."""
-    return Projection(words.view(torch.uint8), scales, None if zeros is None else split(zeros.mT).mT[: len(words)])
-
-
-def from_gptq(words: Tensor, scales: Tensor, zeros: Tensor, version: int) -> Projection:
-    """Words [K/8, N], scales [K/g, N] and zero points [K/g, N/8]. Version 1 stores one less in each nibble."""
-    zeros = zeros + 0x11111111 if version == 1 else zeros
-    return Projection(words.mT.contiguous().view(torch.uint8), scales.mT, split(zeros).mT)
-
-
-def from_awq(words: Tensor, scales: Tensor, zeros: Tensor) -> Projection:
-    """Words [K, N/8], scales [K/g, N] and zero points [K/g, N/8]."""
-
-    def rows(packed: Tensor) -> Tensor:
-        return split(packed).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
-
-    return Projection(join(rows(words)).contiguous(), scales.mT, rows(zeros))

@@ -3,10 +3,12 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
+from transformers.integrations import accelerate
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import output_capturing
 
@@ -25,6 +27,13 @@ def implementation_of(config: Any) -> str | None:
 def set_implementation(config: Any, name: str | None) -> None:
     """Unlike the public setters, this changes no other config."""
     config._experts_implementation_internal = name
+
+
+def resolved_device_map(model: Any, device_map: Any, max_memory: Any) -> dict[str, Any]:
+    """The map that `from_pretrained` would make of its options, for a model of this one's size."""
+    require("transformers", accelerate, "_get_device_map")
+    device_map = accelerate.check_and_set_device_map(torch.get_default_device() if device_map is None else device_map)
+    return accelerate._get_device_map(model, device_map, copy.copy(max_memory), None)
 
 
 def is_recorder(hook: object) -> bool:

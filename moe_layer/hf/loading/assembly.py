@@ -1,165 +1,163 @@
-"""Builds a transformers model from MoE layers that we load, and the rest of its checkpoint."""
+"""Builds a model whose routed experts we read ourselves. transformers loads the rest, as dense tensors."""
 
+import copy
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from transformers.integrations.accelerate import get_device
 
-from moe_layer.checkpoint import Checkpoint, load_layer, packed_layers
-from moe_layer.checkpoint.fingerprint import differences, fingerprint
-from moe_layer.checkpoint.layer_file import describe
-from moe_layer.checkpoint.reading import check_range
-from moe_layer.checkpoint.schemes import QuantizedWeight
+from moe_layer.checkpoint.expansion import announce
+from moe_layer.checkpoint.reading import experts_bytes
 from moe_layer.checkpoint.source import ADAPTER, PathLike, Source
-from moe_layer.checkpoint.tensors import StoredTensor
-from moe_layer.errors import CheckpointError, UnsupportedError
+from moe_layer.checkpoint.weight import check_range
+from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.formats import Format
-from moe_layer.hf.loading.stock import GENERATION_CONFIG, dense_check
+from moe_layer.hf.loading import placement
+from moe_layer.hf.loading.contents import Contents, Other
+from moe_layer.hf.loading.mapping import MappedCheckpoint
+from moe_layer.hf.loading.skeleton import own_names, skeleton_of, tied_experts, weighed
+from moe_layer.hf.loading.stock import GENERATION_CONFIG, as_dense, check_complete
 from moe_layer.hf.recognising import plans
-from moe_layer.hf.recognising.roles import router_name, tensor_roles
-from moe_layer.hf.running import packed_module
-from moe_layer.layer import MoELayer, PackedExperts
+from moe_layer.hf.recognising.roles import NotFused, router_name, tensor_roles
+from moe_layer.hf.transformers_internals import resolved_device_map
+
+# Options with which transformers would have to read or hold the experts itself.
+_STOCK_ONLY = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "adapter_kwargs")
+_OUR_ROUTE = "`format`, `experts` or a quantised checkpoint"
 
 
 def assemble(
-    model_class: Any, source: Source, options: dict[str, Any], folder: PathLike | None, format: str | Format | None
+    model_class: Any, source: Source, options: dict[str, Any], pack: PathLike | None, format: str | Format | None
 ) -> tuple[Any, Any]:
-    """What `from_pretrained` returns for `options`, with the MoE layers from `folder` if given, and in `format`."""
+    """What `from_pretrained` returns for `options`, with the MoE layers from `pack` if given, and in `format`."""
     if source.find(ADAPTER):
         raise UnsupportedError(
-            f"{source} holds an adapter ({ADAPTER}), which cannot be applied with `format`, `experts` or a quantised "
-            "checkpoint. Merge it into the model first, or move it out of the folder."
+            f"{source} holds an adapter ({ADAPTER}), which cannot be applied with {_OUR_ROUTE}. Merge it into the "
+            "model first, or move it out of the folder."
         )
-    checkpoint, config, device = Checkpoint(source), options["config"], options["device_map"]
-    for part in (config, config.get_text_config()):  # transformers is to see a dense model
-        vars(part).pop("quantization_config", None)
-    with torch.device("meta"):
-        skeleton = model_class(config)
-    blocks = {
-        int(re.findall(r"\d+", path)[-1]): path.removesuffix(".experts")
-        for path, module in skeleton.named_modules()
-        if plans.is_experts(module)
-    }
-    others, check = checkpoint.other_quantized(), dense_check(skeleton)
-    unread = checkpoint.layer_keys().union(*(weight.keys for weight in others.values()))
-    stored = [checkpoint.tensors[key] for key in checkpoint.tensors.keys if key not in unread]
-    readers = _readers(checkpoint, folder, blocks)
+    if option := next(filter(options.get, _STOCK_ONLY), None):
+        raise UnsupportedError(f"`{option}` cannot be combined with {_OUR_ROUTE}")
+    config = as_dense(options["config"])
+    skeleton = skeleton_of(model_class, config)
+    checkpoint = MappedCheckpoint(source, skeleton, options.get("key_mapping"))
+    contents = Contents(checkpoint, pack)
+    layers, tied = contents.layers, tied_experts(skeleton)
+    if not layers:
+        raise UnsupportedError(f"{source} has no routed experts that we run. docs/models.md lists the models that work")
+    dtype = (config.dtype or next(iter(layers.values())).dtype) if options["dtype"] == "auto" else options["dtype"]
+    announce(layers.values(), dtype, format, source)
+    sizes = {path: experts_bytes(layer.layout, layer.format_for(format), dtype) for path, layer in layers.items()}
+    asked = options.get("device_map")
+    device_map = resolved_device_map(weighed(skeleton, dtype, sizes), asked, options.get("max_memory"))
+    places = {path: placement.place_of(device_map, skeleton, path) for path in (*layers, *tied)}
+    if "disk" in device_map.values() and not options.get("offload_folder"):
+        raise InputError("device_map puts weights on the disk, which needs `offload_folder`, or a larger `max_memory`")
 
-    def read(tensor: StoredTensor) -> Tensor:
-        check(tensor.key, tensor.dtype, len(tensor.shape), tensor.file)
-        return tensor.read()
-
-    state: dict[str, Any] = {tensor.key: _Lazy(partial(read, tensor)) for tensor in stored}
-    held_back, in_fp32 = {}, {}
-    dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
-    for index, path in blocks.items():
-        layer = readers[index](device=device, dtype=dtype, format=format)
-        dtype = layer.experts.dtype
-        own = _block_state(skeleton.get_submodule(path), layer)
-        state |= {f"{path}.{key}": value for key, value in own.items()}
-        in_fp32[path] = {name: value for name, value in own.items() if value.dtype == torch.float32 != dtype}
-        if isinstance(layer.experts, PackedExperts):
-            held_back[f"{path}.experts"] = layer.experts
-    state |= {key: _Lazy(partial(_expanded, weight, device, dtype)) for key, weight in others.items()}
-    stand_in = packed_module.without_experts(model_class, list(held_back)) if held_back else model_class
-    model, info = stand_in.from_pretrained(None, state_dict=state, **options | {"dtype": dtype})
+    state: dict[str, Any] = dict.fromkeys(contents.unplaced)  # never read, but reported
+    for key, other in contents.others.items():
+        state[key] = _Lazy(key, other, torch.device(get_device(device_map, other.target, True)), dtype)
+    stand_in = _stand_in(model_class, places, _kept_wide(skeleton, contents, dtype))
+    given = {"config": config, "dtype": dtype, "device_map": device_map, "state_dict": state}
+    model, info = stand_in.from_pretrained(None, **options | given)
     model.__class__ = model_class
-    for path, experts in held_back.items():
-        packed_module.install(model, path, experts._weights(), experts.dtype)
-    for path, tensors in in_fp32.items():
-        _keep_in_fp32(model.get_submodule(path), tensors)
-    if source.find(GENERATION_CONFIG):
+    check_complete(source, info)
+    _check_unexpected(source, skeleton, info["unexpected_keys"], checkpoint.method is not None)
+
+    for path, layer in transformers.logging.tqdm(layers.items(), desc="Loading experts", unit="layer"):
+        plan, device = plans.layout(skeleton.get_submodule(path)), "cpu" if places[path] == "disk" else places[path]
+        experts = placement.read_experts(layer, plan, device, dtype, layer.format_for(format))
+        for user in (path, *(user for user in tied if tied[user] == path)):
+            if places[user] != places[path]:
+                raise InputError(f"device_map parts {user} from {path}, whose weights it shares")
+            placement.install(model, user, experts, dtype)
+            placement.offload(model, user, device_map, places[user], options.get("offload_folder"))
+        del experts  # they may be on the disk by now
+    if not options.get("generation_config") and model.can_generate() and source.find(GENERATION_CONFIG):
         with suppress(OSError):  # as transformers does with one that it cannot read
-            model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
+            model.generation_config = type(model.generation_config).from_pretrained(source.folder)
+    model.all_tied_weights_keys |= {
+        target: owner for target, owner in skeleton.all_tied_weights_keys.items() if target.rpartition(".")[0] in tied
+    }
     return model, info
-
-
-def _readers(
-    checkpoint: Checkpoint, folder: PathLike | None, layers: Collection[int]
-) -> dict[int, Callable[..., MoELayer]]:
-    if folder is None:
-        return {index: checkpoint.layer(index).read for index in layers}
-    files = packed_layers(folder)
-    if files.keys() != set(layers):
-        raise CheckpointError(
-            f"{folder} holds the layers {list(files)}, but {checkpoint.source} has the MoE layers {list(layers)}"
-        )
-    for index, file in files.items():
-        packed, ours = describe(file), checkpoint.config
-        assert packed is not None
-        if packed.config != ours:
-            raise CheckpointError(f"{file} was packed from another model: it has {packed.config}, not {ours}")
-        if packed.fingerprint and (part := next(differences(packed.fingerprint, fingerprint(checkpoint, index)), None)):
-            raise CheckpointError(f"{file} was packed from another model than {checkpoint.source}: {part} differs")
-    return {index: partial(load_layer, file) for index, file in files.items()}
 
 
 @dataclass(frozen=True)
 class _Lazy:
-    """Passes for a safetensors slice: it is read when it is placed, and never if it has no place."""
+    """Passes for a safetensors slice, which is read when it is placed."""
 
-    read: Callable[[], Tensor]
+    key: str
+    weight: Other
+    device: torch.device
+    dtype: torch.dtype
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.read()[index]
+        values = self.weight.read(self.device)
+        if values.dtype != self.weight.stored_dtype:  # it was expanded
+            check_range(values, self.dtype, self.key)
+        return values.contiguous()[index]
 
 
-def _expanded(weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
-    values = weight.expand(None, device)
-    check_range(values, dtype, weight.keys[0])
-    return values.to(dtype).contiguous()
+def _stand_in(model_class: Any, experts: Collection[str], wide: Collection[str]) -> Any:
+    """The class without the parameters of those experts, so that loading allocates none, and with those in fp32."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        model_class.__init__(self, *args, **kwargs)
+        for path in experts:
+            module = self.get_submodule(path)
+            for name in own_names(plans.layout(module)).values():
+                vars(module)[name] = getattr(module, name).data  # on the meta device, for transformers to initialise
+                delattr(module, name)
+                self.all_tied_weights_keys.pop(f"{path}.{name}", None)
+        for tensor in map(self.get_parameter_or_buffer, wide):
+            tensor.data = tensor.data.float()
+
+    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
 
 
-def _keep_in_fp32(block: Any, tensors: dict[str, Tensor]) -> None:
-    """Puts back what transformers has rounded. The router's weight stays rounded if the router's code needs that."""
-    roles, own = tensor_roles(block), block.state_dict(keep_vars=True)
-    if (name := roles.get("router.selection_bias", "")) in tensors:
-        own[name].data = tensors[name]
-    if (name := roles["router.weight"]) in tensors:
-        weight, rounded = own[name], own[name].data
-        weight.data = tensors[name]
-        bias = block.buffers(recurse=False)  # a selection bias that the block holds is an argument of its router
-        try:
-            block.get_submodule(router_name(block))(rounded[:1], *bias)
-        except RuntimeError:
-            weight.data = rounded
+def _kept_wide(skeleton: Any, contents: Contents, dtype: torch.dtype) -> list[str]:
+    """What stays in fp32: selection biases, and routers that were stored so beside narrower experts."""
+    stored = {other.target for other in contents.others.values() if other.stored_dtype == torch.float32}
+    wide = [name for name in stored if name.endswith(("correction_bias", "expert_bias"))]
+    for path, layer in contents.layers.items():
+        block = skeleton.get_submodule(owner := path.rpartition(".")[0])
+        with suppress(NotFused):
+            name = tensor_roles(block)["router.weight"]
+            if (
+                f"{owner}.{name}" in stored
+                and torch.float32 not in (layer.dtype, dtype)
+                and _runs_wide(block, name, dtype)
+            ):
+                wide.append(f"{owner}.{name}")
+    return wide
 
 
-def _block_state(block: Any, layer: MoELayer) -> dict[str, Tensor]:
-    """The layer's tensors under the block's names and in its layout. The layer gives up its experts' memory."""
-    ours, plan, roles = layer.state_dict(), plans.layout(block.experts), tensor_roles(block)
-    if layer.experts.format is not None:
-        state = {f"experts.{name}": tensor for name, tensor in packed_module.empty_state(block.experts).items()}
-    else:
-        state = {
-            f"experts.{plan.gate_up}": _rearranged(ours["experts.gate_up_proj"], plan.interleaved, plan.transposed),
-            "experts.down_proj": _rearranged(ours["experts.down_proj"], False, plan.transposed),
-        }
-    if plan.has_bias and layer.experts.format is None:
-        state[f"experts.{plan.gate_up}_bias"] = _rearranged(ours["experts.gate_up_proj_bias"], plan.interleaved, False)
-        state["experts.down_proj_bias"] = ours["experts.down_proj_bias"]
-    if "shared.gate_up_proj" in ours:
-        halves = ours["shared.gate_up_proj"].chunk(2 if "shared.up" in roles else 1)
-        ours.update(zip(("shared.gate_up", "shared.up"), (half.clone() for half in halves), strict=False))
-        ours["shared.down"] = ours["shared.down_proj"]
-    for role, name in roles.items():
-        like = block.state_dict()[name]  # a shared expert may have width 0, and a selection bias may be a row
-        state[name] = ours[role].reshape(like.shape) if like.numel() else torch.empty(like.shape)
-    return state
+def _runs_wide(block: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether the router's own code takes a weight that is wider than its input."""
+    router = copy.deepcopy(block.get_submodule(router_name(block))).to(dtype).to_empty(device="cpu")
+    weight = router.get_parameter(name.partition(".")[2])
+    weight.data = torch.zeros_like(weight, dtype=torch.float32)
+    # A selection bias that the block holds is an argument of its router.
+    bias = [torch.zeros_like(buffer, device="cpu") for buffer in block.buffers(recurse=False)]
+    try:
+        router(weight[:1].to(dtype), *bias)
+    except (RuntimeError, TypeError):
+        return False
+    return True
 
 
-def _rearranged(weight: Tensor, interleaved: bool, transposed: bool) -> Tensor:
-    """Rewrites [E, N, ...] within its own memory, so that loading never holds a layer twice."""
-    if not (interleaved or transposed):
-        return weight
-    result = weight.view(weight.mT.shape) if transposed else weight
-    for source, target in zip(weight, result, strict=True):
-        rows = torch.stack(source.chunk(2), dim=1).flatten(0, 1) if interleaved else source.clone()
-        target.copy_(rows.mT if transposed else rows)
-    return result
+def _check_unexpected(source: Source, skeleton: Any, keys: Collection[str], quantized: bool) -> None:
+    """transformers only reports the tensors that it has no place for. Those that would change a weight are errors."""
+    modules, prefix = dict(skeleton.named_modules()), skeleton.base_model_prefix + "."
+    for key in sorted(keys):
+        paths = [name[: dot.start()] for name in (key, prefix + key) for dot in re.finditer(r"\.", name)]
+        owners = {path: modules[path] for path in paths if path in modules}
+        scales_a_layer = "scale" in key.rpartition(".")[2] and any(path[-1].isdigit() for path in owners)
+        changes = scales_a_layer or any(hasattr(owner, "weight") for owner in owners.values())
+        if any(map(plans.is_experts, owners.values())) or (quantized and changes):
+            raise CheckpointError(f"Unexpected tensor {key} in {source}: the model has no place for it.")

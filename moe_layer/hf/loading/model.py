@@ -9,12 +9,17 @@ import torch
 import transformers
 
 from moe_layer import formats
-from moe_layer.checkpoint.source import PathLike, Source, locate
+from moe_layer.checkpoint.family import DTYPES
+from moe_layer.checkpoint.methods import method_of
+from moe_layer.checkpoint.source import PathLike, Source, locate, refuse_gguf
 from moe_layer.errors import CheckpointError, InputError, MoEError
 from moe_layer.formats import Format
 from moe_layer.hf.loading.assembly import assemble
-from moe_layer.hf.loading.stock import from_pretrained, quantization_of, stock_config
+from moe_layer.hf.loading.stock import class_of, from_pretrained, stock_config
 from moe_layer.hf.swapping import swap
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_NOT_OVERRIDES = ("quantization_config", "distributed_config", "fusion_config")  # though a config may have them too
 
 
 def load_model(
@@ -22,57 +27,95 @@ def load_model(
     *,
     experts: PathLike | None = None,
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     format: str | Format | None = None,
+    batch_invariant: bool = False,
+    **options: Any,
 ) -> Any:
     """Loads a transformers model from a folder or the Hub, and swaps it.
 
-    `experts` is a folder that `moe-layer pack` wrote. The MoE layers, routers and shared experts included, then come
-    from it alone. `dtype` defaults to the checkpoint's. Quantised routed experts stay packed, and with a `format`, as
-    for `quantize`, each is quantised as it is read. Any other quantised weight is expanded to `dtype`.
+    Quantised routed experts stay packed, and with a `format`, as for `quantize`, each is quantised as it is read. Any
+    other quantised weight is expanded to `dtype`, which defaults to the checkpoint's. `experts` is a folder that
+    `moe-layer pack` wrote, whose layers replace the checkpoint's. `batch_invariant` is as for `swap`. `options` are
+    `from_pretrained`'s, such as `device_map`, `max_memory`, `revision` and `attn_implementation`.
     """
     if format is not None:
         formats.resolve(format)  # a wrong name fails before anything is fetched
+    if not isinstance(batch_invariant, bool):
+        raise InputError(f"batch_invariant must be True or False, not {batch_invariant!r}")
 
     def build(model_class: Any, source: Source, options: dict[str, Any]) -> Any:
-        if experts is None and format is None and not quantization_of(options["config"]):
+        if experts is None and format is None and method_of(source) is None:
             return from_pretrained(model_class, source, options)
         return assemble(model_class, source, options, experts, format)
 
-    model = _load(name_or_path, device, dtype, build)
-    swap(model)
-    return model
+    with_info = options.pop("output_loading_info", False)
+    model, info = _load(name_or_path, device, dtype, build, options)
+    swap(model, batch_invariant=batch_invariant)
+    return (model, info) if with_info else model
 
 
 def load_stock(name_or_path: PathLike, device: torch.device | str | None, dtype: torch.dtype | None) -> Any:
     """The model as transformers loads and runs it."""
-    return _load(name_or_path, device, dtype, from_pretrained)
+    return _load(name_or_path, device, dtype, from_pretrained, {})[0]
 
 
 def _load(
-    name_or_path: PathLike, device: torch.device | str | None, dtype: torch.dtype | None, build: Callable[..., Any]
-) -> Any:
+    name_or_path: PathLike,
+    device: torch.device | str | None,
+    dtype: torch.dtype | str | None,
+    build: Callable[..., Any],
+    options: dict[str, Any],
+) -> tuple[Any, Any]:
     """The model in the class that it was saved from. `build` takes that class, the source and the options."""
-    target = checked_device(device)
-    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
-        raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    options = {key: value for key, value in options.items() if value is not None and key != "trust_remote_code"}
+    if device is not None:
+        if "device_map" in options:
+            raise InputError("give `device` or `device_map`, not both")
+        options["device_map"] = checked_device(device)
+    dtype = _checked_dtype(options.pop("torch_dtype", None), dtype)
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(f"expected a model's folder or Hub name, not {type(name_or_path).__name__}")
+    if "gguf_file" in options:
+        refuse_gguf(options["gguf_file"])
     name = os.path.expanduser(name_or_path)
     with loading_errors(name):
-        config = stock_config(source := locate(name))
-        saved_as = getattr(transformers, (config.architectures or [""])[0], None)
-        model_class = saved_as or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        options = {"config": config, "device_map": target, "dtype": dtype or "auto", "output_loading_info": True}
-        model, info = build(model_class, source, options)
-    if missing := sorted(info["missing_keys"]):  # transformers would leave them random
-        raise CheckpointError(f"{name} lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else ""))
+        source = _source(name, options)
+        config = _config(source, options)
+        options |= {"config": config, "dtype": dtype, "output_loading_info": True}
+        model, info = build(class_of(config), source, options)
     for key, weight in model.named_parameters():
         narrowed = weight.dtype == torch.float16 or weight.dtype == torch.bfloat16 != config.dtype
         if narrowed and weight.numel() and not weight.is_meta and torch.stack(weight.detach().aminmax()).isinf().any():
             raise InputError(f"{key} of {name} holds a value that is out of the range of {weight.dtype}")
     model.config.name_or_path = model.name_or_path = name
-    return model
+    return model, info
+
+
+def _checked_dtype(older_name: object, dtype: object) -> Any:
+    dtype = dtype or older_name or "auto"
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype not in ("auto", *DTYPES.values()):
+        raise InputError(f"dtype must be torch.bfloat16, torch.float16, torch.float32 or 'auto', not {dtype!r}")
+    return dtype
+
+
+def _source(name: str, options: dict[str, Any]) -> Source:
+    """Takes the options that say where the files are. As in transformers, a local path has no use for the Hub's."""
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    source = locate(name, subfolder=options.pop("subfolder", ""), **{} if os.path.exists(name) else hub)
+    source.variant = options.pop("variant", None)
+    return source
+
+
+def _config(source: Source, options: dict[str, Any]) -> Any:
+    """Takes the options that give the config or change it."""
+    if isinstance(given := options.pop("config", None), transformers.PreTrainedConfig):
+        return given
+    source = source if given is None else locate(given)
+    config = stock_config(source)
+    changes = {key: options.pop(key) for key in list(options) if hasattr(config, key) and key not in _NOT_OVERRIDES}
+    return stock_config(source, **changes) if changes else config
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A transformers experts module that holds our packed experts in place of its dense parameters."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -25,23 +24,6 @@ class PackedModule(Swapped, PackedBuffers, pickled_as="packed experts"):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return routed.forward(self, hidden_states, top_k_index, top_k_weights)
-
-
-def without_experts(model_class: Any, paths: Collection[str]) -> Any:
-    """A stand-in for the class, in which the parameters of those modules are empty, so that loading allocates none."""
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        model_class.__init__(self, *args, **kwargs)
-        for module in map(self.get_submodule, paths):
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, name, nn.Parameter(parameter.new_empty(0)))
-
-    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
-
-
-def empty_state(module: nn.Module) -> dict[str, Tensor]:
-    """What the stand-in expects for an experts module."""
-    return {name: torch.empty(0) for name, _ in module.named_parameters(recurse=False)}
 
 
 def install(model: nn.Module, path: str, experts: ExpertWeights, dtype: torch.dtype) -> None:
