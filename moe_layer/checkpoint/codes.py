@@ -87,20 +87,21 @@ def _format(codings: list[Coding], depths: Sequence[int]) -> Format | None:
 def held_in(format: Format, codes: Codes, groups: Tensor, halves: int) -> Projection:
     """The same values in the plain layout of their holding format. `groups` is as for `Codes.expand`."""
     data, scales, zeros, divisors = codes
-    if isinstance(format, Fp8Block):
-        size = None if format.per_row else BLOCK
-        scales = (
-            scales.float() if format.per_row else scales.float().unflatten(0, (halves, -1))[:, ::size].flatten(0, 1)
-        )
-    else:
-        size = getattr(format, "group_size")  # noqa: B009
-        scales = scales if scales.itemsize > 1 else scales.view(torch.uint8)
-    columns = groups[::size] if size else 0
-    plain = Projection(data, scales[:, columns], format=format, halves=halves)
-    if isinstance(format, Int8) and zeros is not None:
-        return plain._replace(weight=data - zeros[:, groups])
-    if isinstance(format, Int4):
-        zeros = torch.zeros_like(scales, dtype=torch.int8) if zeros is None else zeros
-        zeros = (zeros[:, columns] + MIDDLE).view(torch.uint8) if format.zero_points else None
-        return plain._replace(weight=join((data + MIDDLE).view(torch.uint8)), zeros=zeros)
-    return plain if divisors is None else plain._replace(global_scales=divisors.view(halves, -1)[:, 0])
+    plain = Projection(data, format=format, halves=halves)
+    match format:
+        case Fp8Block(per_row=True) | Int8(group_size=None):
+            plain = plain._replace(scales=scales.float()[:, 0])
+        case Fp8Block():
+            first_rows = scales.float().unflatten(0, (halves, -1))[:, ::BLOCK].flatten(0, 1)
+            plain = plain._replace(scales=first_rows[:, groups[::BLOCK]])
+        case Int8(group_size=size):
+            plain = plain._replace(scales=scales[:, groups[::size]])
+        case Int4(group_size=size):
+            zeros = torch.zeros_like(scales, dtype=torch.int8) if zeros is None else zeros
+            zeros = (zeros[:, groups[::size]] + MIDDLE).view(torch.uint8) if format.zero_points else None
+            nibbles = (data + MIDDLE).view(torch.uint8)
+            return plain._replace(weight=join(nibbles), scales=scales[:, groups[::size]], zeros=zeros)
+        case Mxfp4(group_size=size) | Nvfp4(group_size=size):
+            divisors = None if divisors is None else divisors.view(halves, -1)[:, 0]
+            return plain._replace(scales=scales.view(torch.uint8)[:, groups[::size]], global_scales=divisors)
+    return plain if zeros is None else plain._replace(weight=data - zeros[:, groups])

@@ -12,7 +12,10 @@ from moe_layer.layer import MoELayer
 
 EXPERT = "{expert}"
 GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
-_LINEARS = {GATE_UP: [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)], DOWN: [("down_proj",), ("w2",)]}
+_LINEARS: dict[str, list[tuple[str, ...]]] = {
+    GATE_UP: [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
+    DOWN: [("down_proj",), ("w2",)],
+}
 # What follows the experts' path once a quantiser has given each expert linear layers of its own.
 UNFUSED = {
     name + suffix: [

@@ -182,7 +182,9 @@ class Gptq(Awq):
             fitting = (b for b in widths if zeros and zeros.shape[-1:] == (_words(data.shape[1], b, data.dtype),))
             order, depth = self._used.get("order"), data.shape[0] * 8 * data.dtype.itemsize // next(fitting, widths[0])
             shape = data.shape[1], order.shape[-1] if order and order.shape else depth
-        options = {(_words(shape[-1], bits, data.dtype), shape[-2]): bits for bits in reversed(widths)}
+        options: dict[Shape, int] = {
+            (_words(shape[-1], bits, data.dtype), shape[-2]): bits for bits in reversed(widths)
+        }
         check_tensor(data, _WORDS, *reversed(options))
         return options[data.shape], shape[-2:]
 

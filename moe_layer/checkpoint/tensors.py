@@ -226,8 +226,8 @@ def _stamp(file: IOBase) -> Stamp:
 
 def _stored_tensor(key: str, entry: object, path: Path, stamp: Stamp | None, base: int) -> StoredTensor:
     match entry:
-        case {"dtype": "F4", "shape": [*lead, int(depth)]} if depth % 2 == 0:  # as its bytes, since torch has no 4 bits
-            return _stored_tensor(key, {**entry, "dtype": "U8", "shape": [*lead, depth // 2]}, path, stamp, base)
+        case {"dtype": "F4", "shape": [*lead, int(depth)], **rest} if depth % 2 == 0:  # read as its bytes
+            return _stored_tensor(key, {**rest, "dtype": "U8", "shape": [*lead, depth // 2]}, path, stamp, base)
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if (
             len(shape) <= _MAX_DIMENSIONS
             and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop))

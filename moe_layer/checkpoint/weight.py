@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.checkpoint.codes import Codes, Coding
-from moe_layer.checkpoint.methods import Method, Rule
+from moe_layer.checkpoint.methods import Method
 from moe_layer.checkpoint.parts import parts_of
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.errors import CheckpointError, InputError, UnsupportedError
@@ -160,7 +160,8 @@ class QuantizedWeight(Weight):
         self._rules = [rule for rule in self._rules if self._grid(rule.block) == grid] or self._rules
 
     def _all(self, field: str, value: bool) -> bool:
-        return {rule[Rule._fields.index(field)] for rule in self._rules} == {value}
+        """Whether there are rules, and all agree on that."""
+        return {getattr(rule, field) for rule in self._rules} == {value}
 
     def _missing(self, suffix: str, name: str) -> NoReturn:
         data = self.parts["data"]
@@ -219,7 +220,8 @@ class QuantizedWeight(Weight):
                 zeros = self._by_row(stored.to(device))
             elif not self._are_idle(stored):
                 raise CheckpointError(
-                    f"{self._used['zeros']}: the config says symmetric, but these are off the middle."
+                    f"Unexpected tensor {self._used['zeros']}: the config says that {self.parts['data'].key} is "
+                    f"symmetric, but its zero points are not {2 ** (self.bits - 1)}."
                 )
         if self.kind == "nvfp4":
             divisors = self._read("global", index).float().to(device).view(-1, 1)

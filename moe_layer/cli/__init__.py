@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("model", help=_WEIGHTS)
     pack.add_argument("out", help="the folder to write")
 
-    info = command("info", "show versions, GPUs, the compiler's set-up, and how a model would load", dtype=None)
+    info = command("info", "show versions, GPUs, the compiler's set-up, and how a model would load")
     info.add_argument("model", nargs="?", help=_SHAPES)
 
     build = command("build", "compile a model's kernels into the cache; without a GPU, for an H100")

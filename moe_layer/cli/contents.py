@@ -56,40 +56,44 @@ def _counted(kinds: list[str]) -> str:
 
 
 def describe(
-    model: str, dtype: torch.dtype | None, format: str | Format | None, devices: list[torch.device]
+    model: str, dtype: torch.dtype, format: str | Format | None, devices: list[torch.device]
 ) -> dict[str, str]:
     source = locate(built_in(model), hub=HubHeaders)
     layouts, layers, others, skeleton = _survey(source)
     if not layouts:
         raise UnsupportedError(f"{model} has no routed experts that we run. docs/models.md lists the models that work")
     config = read_config(source.config_file) if skeleton and has_recipe(source) else layouts[0].config
-    dtype = dtype or (skeleton and skeleton.config.dtype) or (layers[0].dtype if layers else torch.bfloat16)
-    kept = [layer.format_for(format) for layer in layers] or [formats.resolve(format) if format else None] * len(
-        layouts
-    )
     widths, count = (config.hidden_size, config.intermediate_size, 0), f"{config.num_experts} experts"
-    if kept[0]:
-        kept[0].check_widths(*widths[:2])
     if isinstance(config, MoEConfig):
         widths = *widths[:2], config.shared_intermediate_size
         count = f"{config.router.top_k} of {count}, {config.resolved_activation.name}"
+    asked = formats.resolve(format) if format else None
+    kept = [layer.format_for(format) for layer in layers] or [asked] * len(layouts)
+    if kept[0]:
+        kept[0].check_widths(*widths[:2])
+
+    def memory(dtype: torch.dtype) -> str:
+        experts = sum(experts_bytes(layout, each, dtype) for layout, each in zip(layouts, kept, strict=True))
+        text = f"{in_units(experts)} for the routed experts" + ("" if layers or skeleton else " of one layer")
+        if skeleton is None or model in model_names():  # a built-in config has only the MoE layers' sizes
+            return text
+        from moe_layer.hf.loading.survey import bytes_outside_experts
+
+        return f"{in_units(experts + bytes_outside_experts(skeleton, dtype))}, of which {text}"
+
     rows = {"model": model, "layer": f"hidden {widths[0]}, intermediate {widths[1]}, {count}"}
-    dense = str(dtype).removeprefix("torch.")
     if layers:
         rows["experts stored as"] = _counted([_stored_as(layer) for layer in layers])
     elif method := method_of(source):
         rows["experts stored as"] = f"unknown without the weights' headers; the config declares {method.name}"
     if others:
-        rows["other weights"] = f"{'; '.join(sorted(map(str, others)))}, expanded to {dense}"
-    rows["experts load as"] = _counted([f"packed {each}" if each else f"dense {dense}" for each in kept])
+        rows["other weights"] = f"{'; '.join(sorted(map(str, others)))}; these are expanded"
+    rows["experts load as"] = _counted([f"packed {each}" if each else "dense" for each in kept])
     if format is None and (message := expansion(layers, dtype)):
         rows["expanded"] = message
-    experts = sum(experts_bytes(layout, each, dtype) for layout, each in zip(layouts, kept, strict=True))
-    rows["memory"] = f"{in_units(experts)} for the routed experts" + ("" if layers or skeleton else " of one layer")
-    if skeleton and model not in model_names():  # a built-in config has only the MoE layers' sizes
-        from moe_layer.hf.loading.survey import bytes_outside_experts
-
-        rows["memory"] = f"{in_units(experts + bytes_outside_experts(skeleton, dtype))}, of which {rows['memory']}"
+    stored = (skeleton and skeleton.config.dtype) or dtype  # what load_model defaults to
+    for each in (dtype, stored) if stored.itemsize != dtype.itemsize else (dtype,):
+        rows[f"memory in {str(each).removeprefix('torch.')}"] = memory(each)
     return rows | {f"path on {device}": path_of(device, dtype, widths, kept[0]) for device in devices}
 
 

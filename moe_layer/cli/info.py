@@ -12,7 +12,7 @@ from moe_layer.formats import Format
 _PACKAGES = ("moe-layer", "transformers", "safetensors", "cuda-bindings", "nvidia-cutlass")
 
 
-def run(model: str | None, dtype: torch.dtype | None, format: str | Format | None) -> None:
+def run(model: str | None, dtype: torch.dtype, format: str | Format | None) -> None:
     gpus = [
         torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     ]

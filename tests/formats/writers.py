@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_layer.formats import Fp8Block, Int4, Mxfp4
+from moe_layer.hf.recognising import plans
+from tests.checkpoint.files import edit_json
 from tests.hf import tiny
 
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "head_dim": 64}
@@ -161,3 +163,34 @@ def checkpoints(tmp_path, writer, model_type="qwen2_moe", **changes):
     """A quantised checkpoint, and its decoded twin. Attention and the shared expert are quantised too."""
     folder = dense_checkpoint(tmp_path, "gpt_oss" if writer == "gpt-oss" else model_type, **changes)
     return folder, WRITERS[writer][0](folder)
+
+
+def unfused_int8(model, folder):
+    """Saves a model as llm-compressor would, with linear layers for each expert, and rounds its experts to match."""
+    model.save_pretrained(folder, save_original_format=False)
+    stored = load_file(folder / "model.safetensors")
+    for path, module in model.named_modules():
+        if not plans.is_experts(module) or f"{path}.down_proj" not in stored:
+            continue
+        plan = plans.layout(module)
+        for name in (plan.gate_up, "down_proj"):
+            del stored[f"{path}.{name}"]
+            stored.pop(f"{path}.{name}_bias", None)
+        linears = (["gate_proj", "up_proj"][-plan.halves :], ["down_proj"])
+        for projection, names in zip(plans.weights_of(module, plan), linears, strict=True):
+            size = projection.shape[1] // len(names)
+            for half, name in enumerate(names):
+                rows = slice(half, None, 2) if projection.interleaved else slice(half * size, (half + 1) * size)
+                for expert, weight in enumerate(projection.weight.data[:, rows]):
+                    stem, scale = f"{path}.{expert}.{name}.", weight.abs().amax(1, keepdim=True) / 127
+                    stored |= {stem + "weight": (weight / scale).round().char(), stem + "weight_scale": scale}
+                    weight.copy_(stored[stem + "weight"] * scale)
+                    if plan.has_bias:
+                        stored[stem + "bias"] = projection.bias.data[expert, rows]
+    save_file({key: tensor.contiguous().clone() for key, tensor in stored.items()}, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=compressed("int-quantized", num_bits=8, group_size=None))
+
+
+def compressed(stored_format="pack-quantized", **changes):
+    weights = {"num_bits": 4, "type": "int", "group_size": 128} | changes
+    return {"quant_method": "compressed-tensors", "format": stored_format, "config_groups": {"a": {"weights": weights}}}

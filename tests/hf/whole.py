@@ -85,7 +85,11 @@ def model(family):
     config = config_of(built.config_class)
     with torch.device("meta"):  # in case a size was missed
         assert sum(p.numel() for p in built(config).parameters()) < 20_000_000
-    return tiny.randomize(built(config).float())
+    model = tiny.randomize(built(config).float())
+    for name, tensor in model.named_buffers():
+        if name.endswith("balancing_biases"):
+            tensor[-1] = -1  # from_pretrained sets this entry of ZAYA's, whatever is stored
+    return model
 
 
 @torch.no_grad()

@@ -74,7 +74,7 @@ def from_pretrained(model_class: Any, source: Source, options: dict[str, Any]) -
     files = [weights.get(shard) for shard in shards]
     quantization = quantization_of(options["config"])
     if not (quantization and AutoHfQuantizer.supports_quant_method(quantization)):  # it skips one that it does not know
-        check, state = dense_check(skeleton_of(model_class, options["config"])), {}
+        check, state = dense_check(skeleton_of(model_class, options["config"])), dict[str, torch.Tensor]()
         for file in files:
             state |= (tensors := load_state_dict(str(file), map_location="meta"))
             for key, tensor in tensors.items():

@@ -1,0 +1,63 @@
+"""Every family that we swap, as a whole model: with `format`, from a pack, and from a quantised checkpoint."""
+
+import pytest
+import torch
+
+from moe_layer import load_model
+from moe_layer.cli import main
+from moe_layer.formats import Int4, Int8
+from moe_layer.hf.recognising import plans
+from tests.formats import writers
+from tests.formats.cases import assert_same_bits
+from tests.hf import tiny, whole
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def experts_of(model):
+    return {path: module for path, module in model.named_modules() if plans.is_experts(module)}
+
+
+def matrices(module):
+    """gate_up with the gate's rows first, and down: [E, rows, depth] in fp32."""
+    gate_up, down = plans.weights_of(module, plans.layout(module))
+    first = gate_up.dequantize()
+    return torch.cat([first[:, 0::2], first[:, 1::2]], 1) if gate_up.interleaved else first, down.dequantize()
+
+
+def assert_holds(ours, stock, format, rounded):
+    """The model is `stock`, but for its experts' matrices, which are `rounded(matrix, halves)` in `format`."""
+    assert type(ours) is type(stock) and experts_of(ours).keys() == experts_of(stock).keys() != set()
+    state, matrix_names = ours.state_dict(), set()
+    for path, module in experts_of(stock).items():
+        packed, plan = ours.get_submodule(path), plans.layout(module)
+        assert packed.format == format
+        matrix_names |= {f"{path}.{plan.gate_up}", f"{path}.down_proj", f"{path}.{plan.gate_up}_bias"}
+        for actual, dense, halves in zip(matrices(packed), matrices(module), (plan.halves, 1), strict=True):
+            assert torch.equal(actual, rounded(dense, halves)), path
+    for name, tensor in stock.state_dict().items():
+        assert name in matrix_names or torch.equal(state[name], tensor), name
+
+
+def rounded_to(format):
+    return lambda weight, halves: format.dequantize(format.quantize(weight, halves, format.scale_dtypes[0]))
+
+
+@pytest.mark.parametrize("family", tiny.families())
+def test_a_family_loads_on_every_route(family, tmp_path):
+    stock, folder = whole.model(family), tmp_path / "model"
+    stock.save_pretrained(folder)
+    ours = load_model(folder, format="int4")
+    assert_holds(ours, stock, Int4(), rounded_to(Int4()))
+
+    assert main(["pack", str(folder), str(tmp_path / "pack"), "--format", "int4"]) == 0
+    assert_same_bits(load_model(folder, experts=tmp_path / "pack"), ours)
+
+    writers.unfused_int8(stock, folder)
+    quantised = load_model(folder)
+    assert_holds(quantised, stock, Int8(), lambda weight, halves: weight)
+    if family != "qwen3_omni_moe":  # its whole model has no forward
+        torch.manual_seed(0)
+        wanted = whole.logits(stock)
+        torch.manual_seed(0)
+        tiny.assert_agree(whole.logits(quantised), wanted)
