@@ -126,12 +126,12 @@ class HubHeaders(HubSource):
         return super().find(name) if name.endswith(".json") else Source.find(self, name)
 
     def header(self, name: str) -> dict[str, Any] | None:
-        from huggingface_hub import errors, parse_safetensors_file_metadata
+        from huggingface_hub import HfApi, errors
 
         if self.offline or not name.endswith(".safetensors") or self.find(name):
             return None
         try:
-            file = parse_safetensors_file_metadata(self.name, self._path(name), revision=self.revision)
+            file = HfApi().parse_safetensors_file_metadata(self.name, self._path(name), revision=self.revision)
         except errors.EntryNotFoundError:
             return None
         except Exception as error:

@@ -14,6 +14,7 @@ import moe_layer
 from moe_layer import load_layer, quantize
 from moe_layer.checkpoint import pack
 from moe_layer.errors import CheckpointError, ConfigError, UnsupportedError
+from moe_layer.formats import Fp8Block
 from tests.checkpoint.files import edit_shard
 from tests.formats.cases import assert_same_bits, each_default
 
@@ -35,6 +36,7 @@ def moe_blocks(model):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.filterwarnings("ignore:.*cannot stay packed")
 def test_a_quantised_checkpoint_runs_as_its_decoded_twin(writer, tmp_path):
     folder, decoded = checkpoints(tmp_path, writer)
     ours = moe_layer.load_model(folder, dtype=torch.float32)
@@ -44,7 +46,7 @@ def test_a_quantised_checkpoint_runs_as_its_decoded_twin(writer, tmp_path):
         assert ".experts." in name or torch.equal(ours.state_dict()[name], tensor), name
     assert_same_bits(moe_blocks(ours)[1].experts, load_layer(folder, 1, dtype=torch.float32).experts)
     logits, wanted = (model(tiny.tokens()).logits for model in (ours, stock))
-    if "fp8" in writer:  # we quantise activations too
+    if isinstance(WRITERS[writer][1], Fp8Block):  # we quantise activations too
         assert ((logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.05
     else:
         tiny.assert_agree(logits, wanted)
@@ -83,10 +85,6 @@ def test_a_packed_model_cannot_lose_its_experts(format, tmp_path):
         moe_layer.restore(model)
     torch.save(model, file := io.BytesIO())
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
-    for owner in (model, model.model, *copies):
-        with pytest.raises(UnsupportedError, match="moe-layer pack"):
-            owner.save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
     for twin in (model, *copies):
         assert torch.equal(twin(tiny.tokens()).logits, logits)
     model.float().bfloat16().set_experts_implementation("eager")

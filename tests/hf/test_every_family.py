@@ -1,15 +1,21 @@
 """Every family that we swap, as a whole model: with `format`, from a pack, and from a quantised checkpoint."""
 
+import json
+
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 from moe_layer import load_model
 from moe_layer.cli import main
-from moe_layer.formats import Int4, Int8
+from moe_layer.formats import Int4, Int8, Mxfp4
+from moe_layer.hf.loading.model import load_stock
 from moe_layer.hf.recognising import plans
 from tests.formats import writers
 from tests.formats.cases import assert_same_bits
 from tests.hf import tiny, whole
+from tests.hf.test_loading import edit_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -61,3 +67,44 @@ def test_a_family_loads_on_every_route(family, tmp_path):
         wanted = whole.logits(stock)
         torch.manual_seed(0)
         tiny.assert_agree(whole.logits(quantised), wanted)
+
+
+@pytest.mark.parametrize("square", ["down_proj", "gate_up_proj"])
+def test_experts_that_are_published_the_other_way_round(square, tmp_path, monkeypatch):
+    """Qwen3-VL's. A matrix that is square lies as the other does."""
+    width = whole.WIDTH // (1 if square == "down_proj" else 2)
+    monkeypatch.setitem(whole.CHANGES, "qwen3_vl_moe_text", {"moe_intermediate_size": width})
+    stock = whole.model("qwen3_vl_moe")
+    stock.save_pretrained(tmp_path, save_original_format=False)
+    edit_checkpoint(
+        tmp_path, lambda tensors: {k: t.mT.contiguous() if ".experts." in k else t for k, t in tensors.items()}
+    )
+    assert_holds(load_model(tmp_path, format="int8"), stock, Int8(), rounded_to(Int8()))
+
+
+def assert_loads_as_decoded(folder, decoded, format):
+    stock = load_stock(decoded, "cpu", torch.float32)
+    assert_holds(load_model(folder, dtype=torch.float32), stock, format, lambda weight, halves: weight)
+
+
+def test_deepseek_v4_as_it_is_published(tmp_path):
+    whole.model("deepseek_v4").save_pretrained(folder := tmp_path / "model")
+    edit_checkpoint(folder, lambda tensors: {key.removeprefix("model."): value for key, value in tensors.items()})
+    decoded = writers.deepseek_v4(folder)
+    assert "layers.1.ffn.experts.0.w1.scale" in load_file(folder / "model.safetensors")
+    assert_loads_as_decoded(folder, decoded, Mxfp4())
+
+
+def test_kimi_k2_5_as_it_is_published(tmp_path):
+    """A wrapper around DeepSeek-V3, under a class name that transformers lacks, which quantises its text config."""
+    config = whole.config_of(transformers.CONFIG_MAPPING["kimi_k25"])
+    tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config).bfloat16()).save_pretrained(
+        folder := tmp_path / "model"
+    )
+    decoded = writers.WRITERS["w4a16"][0](folder, only=".experts.")
+    values = json.loads((folder / "config.json").read_text())
+    values["text_config"] |= {"model_type": "kimi_k2", "quantization_config": values.pop("quantization_config")}
+    (folder / "config.json").write_text(json.dumps(values | {"architectures": ["KimiK25ForConditionalGeneration"]}))
+    assert_loads_as_decoded(folder, decoded, Int4())
+    assert main(["pack", str(folder), str(tmp_path / "pack")]) == 0
+    assert_same_bits(load_model(folder, experts=tmp_path / "pack"), load_model(folder))

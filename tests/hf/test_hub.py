@@ -12,9 +12,12 @@ from huggingface_hub import constants
 
 from moe_layer import MoEConfig, load_layer, load_model
 from moe_layer.checkpoint import pack
+from moe_layer.cli import main
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.hf.loading.model import load_tokenizer
 from tests.checkpoint.files import assert_same_layer
+from tests.formats.cases import assert_same_bits
+from tests.formats.writers import checkpoints
 from tests.hf import tiny
 
 NAME, COMMIT = "owner/model", "0123abcd" * 5
@@ -22,10 +25,15 @@ NAME, COMMIT = "owner/model", "0123abcd" * 5
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        file = self.server.folder / self.path.rpartition("/")[2]
+        revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+        file = self.server.folder / name
+        self.server.credentials.add((revision, self.headers["Authorization"]))
         self.server.asked.append(file.name)
         status, code = self.server.refusal or ((200, "") if file.exists() else (404, "EntryNotFound"))
         data = file.read_bytes() if status == 200 else b""
+        if span := self.headers["Range"]:
+            start, stop = map(int, span.removeprefix("bytes=").split("-"))
+            data = data[start : stop + 1]
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}
         for name, value in (headers | {"Content-Length": len(data)}).items():
@@ -45,8 +53,14 @@ def point_at(port, monkeypatch):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    def resolve(host, *args, real=socket.getaddrinfo, **kwargs):
+        assert host == "127.0.0.1", f"a test may not reach {host}"
+        return real(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.refusal = tmp_path / "model", [], None
+        server.credentials = set()
         model = tiny.model()
         model.generation_config.max_new_tokens = 7
         model.save_pretrained(server.folder, max_shard_size="200KB")
@@ -76,6 +90,34 @@ def test_a_model_is_fetched_and_an_adapter_on_the_hub_is_seen(hub, tmp_path):
     (hub.folder / "adapter_config.json").write_text("{}")
     with pytest.raises(UnsupportedError, match="holds an adapter"):
         load_model(NAME, format="fp8_block")
+
+
+@pytest.mark.parametrize("format", [None, "fp8_block"])
+def test_the_hubs_options_reach_every_request(format, hub, tmp_path):
+    local = load_model(hub.folder, format=format)
+    hub.folder = tmp_path
+    options = {"revision": "v2", "token": "hf_test", "cache_dir": tmp_path / "mine", "subfolder": "model"}
+    with pytest.raises(CheckpointError, match="not in the cache"):
+        load_model(NAME, local_files_only=True, format=format, **options)
+    assert not hub.asked
+    assert_same_bits(ours := load_model(NAME, format=format, **options), local)
+    assert ours.generation_config.max_new_tokens == 7 and not (tmp_path / "cache").exists()
+    assert hub.credentials == {("v2", "Bearer hf_test"), (COMMIT, "Bearer hf_test")}
+    hub.asked.clear()
+    assert_same_bits(load_model(NAME, local_files_only=True, format=format, **options), local)
+    assert not hub.asked
+
+
+@pytest.mark.parametrize("writer", [None, "gptq", "gptq act-order", "w4a16 zero points", "modelopt nvfp4"])
+def test_info_fetches_no_weights(writer, hub, tmp_path, capsys):
+    if writer:  # one file, where the dense model has shards
+        hub.folder, _ = checkpoints(tmp_path / "quantised", writer)
+    reports = []
+    for name in (NAME, str(hub.folder)):
+        assert main(["info", name]) == 0
+        reports.append(capsys.readouterr().out.replace(name, ""))
+    assert reports[0] == reports[1] and "experts stored as" in reports[0]
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("trouble", ["GatedRepo", "RepoNotFound", "offline", "refused"])

@@ -6,18 +6,19 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from moe_layer import load_layer, load_model
 from moe_layer.checkpoint import Checkpoint, pack
 from moe_layer.checkpoint.fingerprint import fingerprint
+from moe_layer.checkpoint.pretrained import ADAPTER_WEIGHTS
 from moe_layer.cli import main
 from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.hf.loading import stock
 from moe_layer.hf.loading.model import load_stock
 from tests.checkpoint.files import edit_json
 from tests.formats.writers import checkpoints
-from tests.hf import tiny
+from tests.hf import tiny, whole
 from tests.hf.test_loading import edit_checkpoint, saved_and_packed
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -51,6 +52,8 @@ def test_an_adapter_is_applied_or_named(tmp_path, monkeypatch):
     adapted.save_pretrained(folder)
     tiny.assert_agree(load_model(folder)(tiny.tokens()).logits, adapted(tiny.tokens()).logits)
     assert_refused(routes(folder, packed)[2:], UnsupportedError, "holds an adapter")
+    edit_checkpoint(folder, lambda tensors: {key: value for key, value in tensors.items() if key != QUERY})
+    assert_refused(routes(folder, packed)[:2], CheckpointError, f"lacks {QUERY}")
     monkeypatch.setattr(stock, "is_peft_available", lambda: False)
     assert_refused(routes(folder, packed)[:2], UnsupportedError, "adapter.*pip install peft")
     (folder / "config.json").unlink()
@@ -93,6 +96,43 @@ def test_a_pack_of_a_quantised_checkpoint_knows_its_scales(tmp_path):
     change(folder, "model.layers.0.mlp.experts.2.up_proj.scales", lambda scales: scales * 2)
     with pytest.raises(CheckpointError, match="expert 2 differs"):
         load_model(folder, experts=tmp_path / "packed")
+
+
+def test_a_pack_without_routers_has_every_guard(tmp_path):
+    """Its family has no recipe."""
+    model, folder, out = whole.model("phimoe"), tmp_path / "model", tmp_path / "packed"
+    model.save_pretrained(folder)
+    assert main(["pack", str(folder), str(out)]) == 0
+    torch.testing.assert_close(load_model(folder, experts=out).state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(CheckpointError, match="no router"):
+        load_layer(out, 1)
+    whole.model("mixtral").save_pretrained(other := tmp_path / "other")
+    change(other, "model.layers.0.block_sparse_moe.experts.3.w2.weight", torch.neg)
+    with pytest.raises(CheckpointError, match=r"another model"):
+        load_model(other, experts=out)
+    file = out / "layer-00001.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(CheckpointError, match="is damaged"):
+        load_model(folder, experts=out)
+    change(folder, "model.layers.0.block_sparse_moe.experts.3.w2.weight", torch.neg)
+    with pytest.raises(CheckpointError, match="down_proj of expert 3 differs"):
+        load_model(folder, experts=out)
+    (folder / "adapter_config.json").write_text("{}")
+    save_file({"base_model.model.model.layers.1.mlp.experts.lora_A.weight": torch.ones(1)}, folder / ADAPTER_WEIGHTS)
+    assert main(["pack", str(folder), str(out)]) == 2
+
+
+@pytest.mark.parametrize(
+    "stray",
+    ["self_attn.q_proj.smooth", "self_attn.o_proj.bias", "mlp.act.scales", "mlp.experts.8.up_proj.weight"],
+)
+def test_no_tensor_that_would_change_a_weight_is_ignored(stray, tmp_path):
+    folder, _ = checkpoints(tmp_path, "awq")
+    edit_checkpoint(folder, lambda tensors: tensors | {f"model.layers.2.{stray}": torch.ones(256)})
+    load_model(folder)  # a layer that the model lacks, as for predicting further tokens
+    edit_checkpoint(folder, lambda tensors: tensors | {f"model.layers.1.{stray}": torch.ones(256)})
+    with pytest.raises(CheckpointError, match=r"Unexpected tensor model\.layers\.1"):
+        load_model(folder)
 
 
 def test_a_pack_needs_no_shard_that_holds_only_experts(tmp_path):

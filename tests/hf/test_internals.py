@@ -72,3 +72,9 @@ def test_accelerates_wrapper(offload):
     assert accelerate.only_placed(module, block) != offload
     module.forward = torch.relu
     assert not accelerate.only_placed(module, block)
+
+
+def test_a_device_map_is_resolved_by_size():
+    model = tiny.model()
+    assert internals.resolved_device_map(model, None, None) == {"": torch.device("cpu")}
+    assert set(internals.resolved_device_map(model, "auto", {"cpu": "600KB"}).values()) == {"cpu", "disk"}

@@ -39,7 +39,7 @@ _SIZES = {
 }
 # What the sizes above do not settle, by the model_type of a config or of a part of one.
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-_CHANGES = {
+CHANGES = {
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [EXPERTS] * 2},
     "ernie4_5_vl_moe_text": {
@@ -69,7 +69,7 @@ def config_of(config_class):
             values[name] = config_of(type(part))
     if config_class.model_type == "diffusion_gemma":  # it needs a vision tower, but may have no default for one
         values["vision_config"] = config_of(transformers.Gemma4VisionConfig)
-    return config_class(**values | _CHANGES.get(config_class.model_type, {}))
+    return config_class(**values | CHANGES.get(config_class.model_type, {}))
 
 
 def model_class(family):
