@@ -3,11 +3,13 @@
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
+from moe_layer.errors import UnsupportedError
 from moe_layer.hf import restore, swap
 from moe_layer.ops import fused
 from tests import manual
@@ -48,6 +50,9 @@ def check_family(place, family, layout, experts):
     """Swapped, restored, and chosen by name. `experts` is the shape of a rank's part, where the test knows it."""
     expected = load(place, family)(tiny.tokens()).logits
     model = load(place, family, layout)
+    if experts is not None:
+        with pytest.raises(UnsupportedError, match="sharded"):
+            swap(model, format="int8")
     report = swap(model)
     assert len(assert_runs(model, expected, experts)) == MOE_LAYERS
     assert experts is None or all("parallelism" in layer.reason for layer in report.layers)
@@ -77,6 +82,8 @@ def tensor_parallelism(place):
 
 def fully_sharded(place):
     check_family(place, "qwen3_moe", {"fsdp_size": 2}, None)
+    with pytest.raises(UnsupportedError, match="sharded"):
+        swap(load(place, "qwen3_moe", {"fsdp_size": 2}), format="int8")
 
 
 def a_block_that_is_sharded_after_the_swap_stops_fusing(place):

@@ -30,6 +30,7 @@ MIXES = {
     "dense first": [None, Fp8Block(per_row=True)],
     "mxfp4 and dense": ["mxfp4", None],
     "two widths": ["int4", "int8"],
+    "two kinds of FP8": [Fp8Block(), Fp8Block(per_row=True)],
     "two groups": [Int4(), Int4(group_size=32, zero_points=True)],
 }
 
@@ -143,12 +144,13 @@ def test_every_family_goes_from_dense_to_int4_to_a_file_and_back(family, tmp_pat
     assert torch.equal(whole.logits(assert_reads_back(model, tmp_path / "int4")), whole.logits(model))
 
 
-def read_by_transformers(model, folder):
+def read_by_transformers(model, folder, dequantize=False):
     """Whether it reads the file. It must be right if it neither raises nor reports missing weights."""
     pytest.importorskip("compressed_tensors")
     model.save_pretrained(folder)
+    options = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if dequantize else {}
     try:
-        theirs, info = type(model).from_pretrained(folder, output_loading_info=True)
+        theirs, info = type(model).from_pretrained(folder, output_loading_info=True, **options)
     except (RuntimeError, ValueError):
         return False
     if info["missing_keys"]:
@@ -185,7 +187,8 @@ def test_transformers_reads_a_format_right_or_says_so(model_type, format, tmp_pa
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text"])
 def test_transformers_reads_layers_that_differ_right_or_says_so(model_type, mix, tmp_path):
     expected = model_type == "llama4_text" or None in MIXES[mix]
-    assert read_by_transformers(packed(MIXES[mix], model_type), tmp_path) or not expected
+    assert read_by_transformers(model := packed(MIXES[mix], model_type), tmp_path) or not expected
+    assert read_by_transformers(model, tmp_path, dequantize=True) or None not in MIXES[mix]
 
 
 @pytest.mark.parametrize("family", tiny.families())
@@ -195,6 +198,15 @@ def test_transformers_reads_a_family_right_or_says_so(family, tmp_path):
     moe_layer.swap(model, format="int8")
     expected = one_by_one and family not in ("ernie4_5_vl_moe", "unlimited_ocr")
     assert read_by_transformers(model, tmp_path / "int8") or not expected
+
+
+def test_transformers_reads_llama4s_language_model_alone(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    moe_layer.swap(model := whole.model("llama4"), format="int8")
+    model.save_pretrained(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(theirs) is type(model.language_model)
+    tiny.assert_agree(whole.logits(theirs), whole.logits(model))
 
 
 def test_shards_are_made_one_at_a_time(tmp_path, monkeypatch):

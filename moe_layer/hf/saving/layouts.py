@@ -12,7 +12,7 @@ from moe_layer.formats.base import chunks, scales_of
 from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.formats.nibbles import join
 
-_GUARD = "re:^transformers would decode these experts wrongly$"
+_MIXED = "mixed-precision"  # a format that has no decoder
 
 
 def compressed(expert: Projection) -> list[dict[str, Tensor]]:
@@ -63,21 +63,27 @@ def compressed_config(owners: Mapping[Format, Collection[str]], merged: bool) ->
     """`owners` are the names under which each format's experts are numbered.
 
     Experts that transformers has `merged` as it loads them are all decoded by the first group whose pattern says
-    "experts", and without a global scale. Where that would be wrong, it is led to a group that makes it raise.
+    "experts", and without a global scale; others, under `dequantize=True`, by the first whose pattern does not.
+    Where that would be wrong, it is led to a last group, which targets nothing and makes it raise.
     """
-    guarded = merged and (len(owners) > 1 or Nvfp4() in owners)
+    guarded = len(owners) > 1 or (merged and Nvfp4() in owners)
+    # What leads to the layers depends on the class that loads them, so it is left open unless it tells towers apart.
+    head, *others = {re.split(r"\w+\.\d+\.", name)[0] for names in owners.values() for name in names}
     groups = []
     for format, names in owners.items():
-        pattern = rf"re:({'|'.join(map(re.escape, names))})\.\d+\."
-        groups.append(_scheme(format) | {"targets": [pattern.replace("experts", "expert[s]") if guarded else pattern]})
+        choices = "|".join(re.escape(name if others else name.removeprefix(head)) for name in names)
+        pattern = rf"re:(.*\.)?({choices})\.\d+\."
+        target = pattern.replace("experts", "expert[s]") if guarded and merged else pattern
+        groups.append(_scheme(format) | {"targets": [target]})
     stored = {group["format"] for group in groups}
     if guarded:
-        unpacks = next((format for format in owners if not isinstance(format, Fp8Block)), Int8())
-        groups.append(_scheme(unpacks) | {"format": "dense", "targets": [_GUARD]})
+        like = next((format for format in owners if not isinstance(format, Fp8Block)), Int8())  # FP8 needs no decoder
+        target = f"re:^transformers would decode these {'experts' if merged else 'layers'} wrongly$"
+        groups.append(_scheme(like) | {"format": _MIXED, "targets": [target]})
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": "mixed-precision" if len(stored) > 1 else stored.pop(),
+        "format": _MIXED if len(stored) > 1 else stored.pop(),
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [],
     }

@@ -57,17 +57,18 @@ def prepare(model: Any, state: State, original_names: bool) -> tuple[Any, State]
         for path in dense:
             if plans.is_llama4(modules[path]):
                 _unfuse(state, path)
-    state = as_published(model, state) if original_names else state
     latest = lru_cache(maxsize=1)(lambda make: make())
-    for sizes, make in batches:
-        state |= {key: _Deferred(size, partial(latest, make), key) for key, size in sizes.items()}
+    experts = {
+        key: _Deferred(size, partial(latest, make), key) for sizes, make in batches for key, size in sizes.items()
+    }
+    others = as_published(model, state) if original_names else state
 
     stand_in, config = copy.copy(model), copy.deepcopy(model.config)
     for name in ("hf_quantizer", "hf_device_map"):  # neither describes the tensors any more
         vars(stand_in).pop(name, None)
     vars(config.get_text_config()).pop("quantization_config", None)
     config.quantization_config, stand_in.config = quantization, config
-    return stand_in, state
+    return stand_in, {**others, **experts}
 
 
 def _check_others_dense(model: nn.Module) -> None:
