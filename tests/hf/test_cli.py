@@ -12,7 +12,7 @@ import moe_layer
 from moe_layer import jit
 from moe_layer.checkpoint import model_names, packed_layers, read_config
 from moe_layer.cli import main
-from moe_layer.cli.check import _Speed, check, run
+from moe_layer.cli.check import _Speed, check
 from moe_layer.formats import FORMATS
 from moe_layer.hf.accuracy import cost
 from moe_layer.hf.loading.random_block import random_block
@@ -232,7 +232,7 @@ def test_the_cost_of_quantising_is_the_divergence_from_the_dense_model():
 
 def test_check_takes_a_format_and_a_quantised_checkpoint(tmp_path, capsys):
     (model := wide("qwen3_moe")).save_pretrained(tmp_path / "dense")
-    assert run(str(tmp_path / "dense"), "cpu", torch.bfloat16, 2, format="int4") == 0
+    assert main(["check", str(tmp_path / "dense"), "--device", "cpu", "--new-tokens", "2", "--format", "int4"]) == 0
     output = capsys.readouterr().out
     assert "Quantising cost" in output and len(re.findall(r"\d\.\d\dx$", output, re.M)) == 2
     moe_layer.swap(model, format="int4")

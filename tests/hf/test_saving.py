@@ -136,12 +136,33 @@ def test_load_model_reads_layers_that_differ_back(model_type, mix, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.families())
 def test_every_family_goes_from_dense_to_int4_to_a_file_and_back(family, tmp_path):
-    (model := whole.model(family)).save_pretrained(tmp_path / "dense")
+    (built := whole.model(family)).save_pretrained(tmp_path / "dense")
+    model = type(built).from_pretrained(tmp_path / "dense")
     count = model.num_parameters()
     moe_layer.swap(model, format="int4")
     assert model.num_parameters() == count
     assert bits(moe_layer.load_model(tmp_path / "dense", format="int4")) == bits(model)
-    assert torch.equal(whole.logits(assert_reads_back(model, tmp_path / "int4")), whole.logits(model))
+    loaded = assert_reads_back(model, tmp_path / "int4")
+    assert loaded.num_parameters() == count
+    if family != "qwen3_omni_moe":  # its whole model has no forward
+        assert torch.equal(seeded_logits(loaded), seeded_logits(model))
+
+
+def seeded_logits(model):
+    torch.manual_seed(0)  # a diffusion model draws its input
+    return whole.logits(model)
+
+
+def test_experts_that_their_family_ties_are_written_once(tmp_path):
+    moe_layer.swap(model := whole.model("diffusion_gemma"), format="int4")
+    (twin := copy.deepcopy(model)).save_pretrained(tmp_path)
+    assert twin.num_parameters() == model.num_parameters()
+    assert {key.split(".")[1] for key in stored(tmp_path) if ".experts." in key} == {"decoder"}
+    moe_layer.swap(model.model.encoder, format="mxfp4")
+    moe_layer.swap((half := whole.model("diffusion_gemma")).model.decoder, format="int4")
+    for parted in (model, half):
+        with pytest.raises(UnsupportedError, match="is tied to"):
+            parted.save_pretrained(tmp_path)
 
 
 def read_by_transformers(model, folder, dequantize=False):
@@ -183,6 +204,7 @@ def test_transformers_reads_a_format_right_or_says_so(model_type, format, tmp_pa
     assert read_by_transformers(packed(format, model_type), tmp_path) or not expected
 
 
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text"])
 def test_transformers_reads_layers_that_differ_right_or_says_so(model_type, mix, tmp_path):

@@ -34,11 +34,10 @@ def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
 
 
 def _packed(model: nn.Module) -> list[Projection]:
-    """Tied ones count once."""
+    """Tied ones count once. Offloaded ones have no address."""
     modules = (module for module in model.modules() if isinstance(module, PackedBuffers) and plans.is_experts(module))
-    return list(
-        {id(p.weight): p for module in modules for p in plans.weights_of(module, plans.layout(module))}.values()
-    )
+    projections = (projection for module in modules for projection in plans.weights_of(module, plans.layout(module)))
+    return list({each.weight.data_ptr() or id(each.weight): each for each in projections}.values())
 
 
 def _save_pretrained(

@@ -43,7 +43,10 @@ def prepare(model: Any, state: State, original_names: bool) -> tuple[Any, State]
     modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if plans.is_experts(module)}
     state = dict(state)
     packed = {path: _take(model, state, path) for path, m in modules.items() if isinstance(m, PackedBuffers)}
-    state, dense = distinct_weights(model, state), [path for path in modules if path not in packed]
+    dense = [path for path in modules if path not in packed]
+    for path in [path for path in modules if _is_tied(model, packed, path)]:
+        packed.pop(path, None)
+    state = distinct_weights(model, state)
     if all(type(modules[path]).__name__ == "GptOssExperts" and modules[path].format == Mxfp4() for path in packed):
         batches = [batch for path, projections in packed.items() for batch in _gpt_oss(path, projections)]
         quantization = layouts.gpt_oss_config(dense)
@@ -58,9 +61,7 @@ def prepare(model: Any, state: State, original_names: bool) -> tuple[Any, State]
             if plans.is_llama4(modules[path]):
                 _unfuse(state, path)
     latest = lru_cache(maxsize=1)(lambda make: make())
-    experts = {
-        key: _Deferred(size, partial(latest, make), key) for sizes, make in batches for key, size in sizes.items()
-    }
+    experts = {key: _Deferred(n, partial(latest, make), key) for sizes, make in batches for key, n in sizes.items()}
     others = as_published(model, state) if original_names else state
 
     stand_in, config = copy.copy(model), copy.deepcopy(model.config)
@@ -91,6 +92,18 @@ def _take(model: nn.Module, state: State, path: str) -> list[Projection]:
         tensors = distinct_weights(model, {key: state.pop(key) for key in keys}).values()
         projections.append(own.having(dict(zip(own.tensors(), tensors, strict=True))))
     return projections
+
+
+def _is_tied(model: Any, packed: dict[str, list[Projection]], path: str) -> bool:
+    """Whether loading takes these experts from another module, as the family does. Raises if they have parted."""
+    if (source := model.all_tied_weights_keys.get(f"{path}.down_proj", "").removesuffix(".down_proj")) == "":
+        return False
+    ours, theirs = (
+        [t.view(torch.uint8) for p in packed.get(key, ()) for t in p.tensors().values()] for key in (path, source)
+    )
+    if len(ours) != len(theirs) or not all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True)):
+        raise UnsupportedError(f"{path} is tied to {source}, but holds other weights; swap both to the same format")
+    return True
 
 
 def _name(own: dict[Matrix, str], path: str, expert: int, part: str) -> str:
