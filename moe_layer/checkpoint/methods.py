@@ -103,7 +103,7 @@ def _awq(table: Table) -> Method:
 
 
 def _auto_round(table: Table) -> Method:
-    packing = _setting(table, "packing_format", *_AUTO_ROUND, default=table.get("backend"))
+    packing = _setting(table, "packing_format", *_AUTO_ROUND, default=table.get("backend", "auto_round:auto_gptq"))
     return Method("auto-round", _integer_rules(table, "extra_config"), _AUTO_ROUND[packing])
 
 

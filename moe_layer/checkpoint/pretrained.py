@@ -24,15 +24,6 @@ def model_config(source: Source) -> ModelConfig:
     return ModelConfig(read_json(source.config_file), source.config_file)
 
 
-def has_recipe(source: Source) -> bool:
-    """Whether configs/families describes the model's layers."""
-    try:
-        model_config(source)
-    except (CheckpointError, UnsupportedError):
-        return False
-    return True
-
-
 class StoredModel:
     """Opening one reads the config and the tensors' names, and no weights. A subclass says where the layers lie."""
 

@@ -62,13 +62,15 @@ class OneAByte(QuantizedWeight):
         return data.mT if self._transposed else data
 
 
-class _Packed(QuantizedWeight):
+class _Integers(QuantizedWeight):
+    """Integers that are packed several to a byte or a word."""
+
     def _check_upright(self) -> None:
         if self._transposed:
-            raise UnsupportedError(f"{self.parts['data']} is packed as [in, out], which only MXFP4's blocks can be.")
+            raise UnsupportedError(f"{self.parts['data']} holds packed integers as [in, out], which cannot be read.")
 
 
-class Fp4(_Packed):
+class Fp4(QuantizedWeight):
     """Two e2m1 values a byte: MXFP4 as gpt-oss, DeepSeek-V4 and compressed-tensors spell it, and NVFP4."""
 
     def _missing_name(self, key: str, method: Method) -> str:
@@ -78,16 +80,14 @@ class Fp4(_Packed):
         data, scales = self.parts["data"], self.parts["scales"]
         in_blocks = data.key.endswith("_blocks")
         self._transposed &= not in_blocks
-        self._check_upright()
-        *lead, depth = shape or (
-            (*data.shape[:-2], 32 * data.shape[-2]) if in_blocks else (*data.shape[:-1], 2 * data.shape[-1])
-        )
-        check_tensor(
-            data, (torch.uint8, torch.int8), (*lead, depth // 32, 16) if in_blocks else (*lead, -(-depth // 2))
-        )
+        stored = (*data.shape[:-2], data.shape[-2] * data.shape[-1]) if in_blocks else data.shape
+        *lead, depth = shape or (*stored[:-1], 2 * stored[-1])
+        lying = turned if self._transposed else tuple
+        wanted = (*lead, depth // 32, 16) if in_blocks else lying((*lead, -(-depth // 2)))
+        check_tensor(data, (torch.uint8, torch.int8), wanted)
         check_tensor(scales, (*_EXPONENTS, torch.float8_e4m3fn))
         if scales.dtype in _EXPONENTS:
-            check_tensor(scales, _EXPONENTS, (*lead, -(-depth // 32)))
+            check_tensor(scales, _EXPONENTS, lying((*lead, -(-depth // 32))))
             return "mxfp4", 4, (*lead, depth)
         if "global" not in self._used:
             self._missing("_global_scale" if data.key.endswith("_packed") else "_scale_2", "")
@@ -99,10 +99,10 @@ class Fp4(_Packed):
         return (1, 32) if self.kind == "mxfp4" else super()._find_block()
 
     def _values(self, data: Tensor) -> Tensor:
-        return data.view(torch.uint8).flatten(1)
+        return (data.mT if self._transposed else data).view(torch.uint8).flatten(1)
 
 
-class RowPairs(_Packed):
+class RowPairs(_Integers):
     """ModelOpt's INT4: a byte holds the signed values of two neighbouring rows."""
 
     def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
@@ -116,7 +116,7 @@ class RowPairs(_Packed):
         return _unpacked(data.mT ^ 0x88, 4, self.shape[-2]).mT
 
 
-class PackQuantized(_Packed):
+class PackQuantized(_Integers):
     """compressed-tensors' integers: words [N, K * bits / 32], and zero points that are packed along N or not at all."""
 
     def _recognise(self, shape: Shape | None) -> tuple[str, int, Shape]:
@@ -141,7 +141,7 @@ class PackQuantized(_Packed):
         return _unpacked(zeros.mT, self.bits, self.shape[-2]).mT if zeros.dtype == torch.int32 else zeros
 
 
-class Awq(_Packed):
+class Awq(_Integers):
     """Words [K, N / 8], scales [groups, N] and zero points [groups, N / 8]."""
 
     def _missing_name(self, key: str, method: Method) -> str:

@@ -1,6 +1,7 @@
 """The part of `moe-layer info` that is about a model: what it holds and how it would load. No weights are fetched."""
 
 from collections import Counter
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -12,12 +13,11 @@ from moe_layer.checkpoint.expansion import expansion, in_units
 from moe_layer.checkpoint.layout import Layout
 from moe_layer.checkpoint.load import built_in
 from moe_layer.checkpoint.methods import method_of
-from moe_layer.checkpoint.pretrained import has_recipe
 from moe_layer.checkpoint.reading import StoredLayer, experts_bytes
 from moe_layer.checkpoint.source import HubHeaders, Source, locate
 from moe_layer.checkpoint.tensors import has_weights
 from moe_layer.config import MoEConfig
-from moe_layer.errors import UnsupportedError
+from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats import Format
 from moe_layer.ops.choice import path_of
 
@@ -62,7 +62,9 @@ def describe(
     layouts, layers, others, skeleton = _survey(source)
     if not layouts:
         raise UnsupportedError(f"{model} has no routed experts that we run. docs/models.md lists the models that work")
-    config = read_config(source.config_file) if skeleton and has_recipe(source) else layouts[0].config
+    config = layouts[0].config
+    with suppress(CheckpointError, UnsupportedError):  # a recipe also knows the router
+        config = read_config(source.config_file) if skeleton else config
     widths, count = (config.hidden_size, config.intermediate_size, 0), f"{config.num_experts} experts"
     if isinstance(config, MoEConfig):
         widths = *widths[:2], config.shared_intermediate_size

@@ -5,16 +5,20 @@ from importlib.util import find_spec
 import torch
 
 from moe_layer import checkpoint, formats, jit, kernels
-from moe_layer.checkpoint.pretrained import Checkpoint, StoredModel, has_recipe
+from moe_layer.checkpoint.pretrained import Checkpoint, StoredModel
 from moe_layer.checkpoint.source import Source
-from moe_layer.errors import InputError
+from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.formats import Format
 
 
 def _open(source: Source) -> StoredModel:
-    """A family without a recipe needs transformers, and only its routed experts are packed."""
-    if has_recipe(source) or find_spec("transformers") is None:
-        return Checkpoint(source)
+    """What no recipe describes needs transformers, and only its routed experts are packed."""
+    try:
+        (checkpoint := Checkpoint(source)).moe_layers()
+        return checkpoint
+    except (CheckpointError, UnsupportedError):
+        if find_spec("transformers") is None:
+            raise
     from moe_layer.hf.loading.survey import open_checkpoint
 
     return open_checkpoint(source)

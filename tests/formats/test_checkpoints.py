@@ -26,7 +26,7 @@ from tests.formats.cases import assert_same_bits, dense_twin, each_default, each
 
 pytest.importorskip("transformers")
 from moe_layer.hf.loading.model import load_stock
-from tests.formats.writers import WRITERS, checkpoints, compressed, dense_checkpoint, rewrite, words
+from tests.formats.writers import WRITERS, checkpoints, compressed, dense_checkpoint, e2m1_times, rewrite, words
 
 UP = "model.layers.1.mlp.experts.5.up_proj."
 
@@ -47,7 +47,8 @@ QUANTISERS = {
         "FP8 by block": "compressed block fp8", "by row": "compressed row fp8", "by matrix": "compressed tensor fp8",
         "W4A16": "w4a16", "with zero points": "w4a16 zero points", "W4A16 by row": "w4a16 by row", "W4AFP8": "w4afp8",
         "W8A16": "w8a16", "W8A8": "w8a8", "MXFP4": "compressed mxfp4", "NVFP4": "compressed nvfp4",
-        "groups of 16": "w4a16 in groups of 16", "8 bits with zero points": "w8a16 zero points", "other widths": "w6a16",
+        "groups of 16": "w4a16 in groups of 16", "8 bits with zero points": "w8a16 zero points",
+        "other widths": "w6a16",
     },
     "GPTQModel, AutoGPTQ (`gptq`)": {
         "4 bits": "gptq", "with zero points": "gptq zero points", "`gptq_v2`": "gptq v2", "`dynamic`": "gptq dynamic",
@@ -177,6 +178,26 @@ def test_fused_fp8_that_is_transposed_interleaved_or_ragged(model_type, width, t
     assert any("spans gate and up" in str(each.message) for each in recwarn) == (model_type == "granitemoe")
 
 
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss"])
+def test_fused_nvfp4_as_modelopt_turns_it(model_type, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+
+    def encode(key, weight):
+        if weight.ndim == 3:
+            count, depth, rows = weight.shape
+            data = torch.randint(256, (count * rows, depth // 2), dtype=torch.uint8, generator=generator)
+            scales = torch.rand(count * rows, depth // 16, generator=generator).to(torch.float8_e4m3fn)
+            data, scales, value = (t.view(count, rows, -1).mT for t in (data, scales, e2m1_times(data, scales.float())))
+            return {key: data, key + "_weight_scale": scales, key + "_weight_scale_2": torch.tensor(0.25)}, value / 4
+
+    folder = dense_checkpoint(tmp_path, model_type)
+    decoded = rewrite(folder, encode, {"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    ours, theirs = (load_layer(each, 1, dtype=torch.float32).experts for each in (folder, decoded))
+    assert ours.format.name == "nvfp4"
+    for actual, wanted in zip(ours._weights(), theirs._weights(), strict=True):
+        assert torch.equal(actual.dequantize(), wanted.weight)
+
+
 @pytest.mark.parametrize("stored", [8, 0, "empty", None])
 def test_symmetric_gptq_has_its_zero_in_the_middle_whatever_it_stores(stored, tmp_path):
     folder, _ = checkpoints(tmp_path, "gptq")
@@ -219,6 +240,9 @@ def test_fused_scales_beside_separate_weights(tmp_path):
         changes[f"{stem}{name}_scale_inv"] = getattr(layer.experts, name + "_scales")
     edit(folder, changes)
     assert_same_bits(load_layer(folder, 1), layer)
+    assert main(["pack", str(folder), str(tmp_path / "pack")]) == 0
+    for pack in (None, tmp_path / "pack"):
+        assert_same_bits(load_model(folder, experts=pack).model.layers[1].mlp.experts, layer.experts)
     edit(folder, {stem + "down_proj_scale_inv": torch.ones(7, 2, 2)})
     with pytest.raises(CheckpointError, match=r"down_proj_scale_inv .* not 8 matrices"):
         load_layer(folder, 1)

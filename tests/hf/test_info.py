@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moe_layer import load_model
+from moe_layer.checkpoint import model_names
 from moe_layer.cli import contents, main
 from tests.formats.writers import checkpoints
 from tests.hf import whole
@@ -53,6 +54,7 @@ def test_a_family_without_a_recipe_and_its_bare_config(family, tmp_path, capsys)
 
 
 def test_a_built_in_name(capsys):
+    assert all("GB" in info(capsys, name)["memory in bfloat16"] for name in model_names())
     assert info(capsys, "qwen3-30b")["memory in bfloat16"] == "57.98 GB for the routed experts"
     assert info(capsys, "qwen3-30b", "--format", "int4")["memory in bfloat16"] == "14.95 GB for the routed experts"
     assert main(["info", "gpt-oss-20b", "--format", "int4"]) == 2 and "multiples of 128" in capsys.readouterr().err

@@ -77,7 +77,7 @@ def test_layers_are_placed_by_their_packed_size(device_map, folder, tmp_path):
     packed = load_model(folder, format="int4", max_memory={"cpu": "3MB"}, **options)
     assert not on_disk(packed)
     tight = load_model(folder, format="int4", max_memory={"cpu": "1200KB"}, **options)
-    assert "model.layers.1" in on_disk(tight)
+    assert tight.model.layers[1].mlp.experts.down_proj.is_meta
     tiny.assert_agree(whole.logits(tight), whole.logits(packed), whole_model=True)
 
 

@@ -50,8 +50,6 @@ class Contents:
         self.layers = {config.module: layers[index] for index, config in checkpoint.configs.items()}
         keys = checkpoint.tensors.keys
         taken = set[str]().union(*(layout.stored_keys(keys) for layout in layouts))
-        if pack is not None and checkpoint.method:  # the scales that `cut_fused_scales` would have cut
-            taken |= {key for key in keys if key.endswith("_proj_scale_inv") and ".experts." in key}
         for key in sorted(keys - taken, key=lambda key: (not dense_key(key).endswith("weight"), key)):
             if key not in taken:
                 taken.update(self._add(key))
@@ -101,6 +99,7 @@ class Contents:
                 raise CheckpointError(f"{file} was packed from another model than {mapped.source}: {part} differs")
             layers[index] = packed.layer(file)
             layouts.append(layout)
+            mapped.cut_fused_scales(layout)
             for name in (name for name in layout.shapes if not is_routed(name)):
                 for half, key in enumerate(layout.keys[name]):
                     if target := mapped.target(key):

@@ -82,7 +82,7 @@ def from_pretrained(model_class: Any, source: Source, options: dict[str, Any]) -
         if adapter:  # transformers then reports only on the adapter's tensors, so the model's get a dry run
             dry = {key: options.get(key) for key in ("config", "key_mapping", "ignore_mismatched_sizes")}
             _, info = model_class.from_pretrained(
-                None, state_dict=state, device_map="meta", output_loading_info=True, **dry
+                None, state_dict=state, device_map="meta", use_kernels=False, output_loading_info=True, **dry
             )
             check_complete(weights, info)
     hub["local_files_only"] = source.offline or hub.get("local_files_only", False)
