@@ -8,6 +8,8 @@ rest serves the command line and whole-model loading:
 - `pack(model, out)` writes one packed file for each MoE layer, and `packed_layers(out)` finds them again.
 - `load_share` gives one rank its part of a layer.
 - `Checkpoint(model)` tells which layers are MoE and which keys belong to them, and reads any single tensor.
+
+docs/checkpoints.md says how the modules share the work of reading.
 """
 
 from moe_layer.checkpoint.family import ModelConfig

@@ -51,6 +51,7 @@ class StoredLayer:
 
     Attributes:
         weights: Each stored weight, by its key in the layout.
+        keys: Those of all their tensors.
         codings: Those of the routed experts' matrices; None stands for a dense one.
         format: The one that holds the routed experts as they are stored; None if they are dense, or if there is none.
         expanded: Why there is none, or "".
@@ -61,16 +62,17 @@ class StoredLayer:
         self.layout, self.weights = layout, dict[str, Weight]()
         for name in layout.shapes:
             shape, halves = layout.piece_shape(name), layout.halves(name) // len(layout.keys[name])
+            apart = 1 if name in layout.interleaved else halves  # only halves that lie apart may have a scale each
             for key in layout.expand(name):
                 if layout.format and name in _PROJECTIONS:
                     self.weights[key] = PackedWeight(tensors, key, layout.format, shape, halves)
                 else:
-                    self.weights[key] = open_weight(tensors, method, key, shape, halves, name in layout.transposed)
-        expected = {part.key for weight in self.weights.values() for part in weight.parts.values()}
+                    self.weights[key] = open_weight(tensors, method, key, shape, apart, name in layout.transposed)
+        self.keys = {part.key for weight in self.weights.values() for part in weight.parts.values()}
         for tensor in tensors.under(layout.blocks):
             # transformers saves a shared expert of width 0 as empty tensors.
             idle = (
-                tensor.key in expected
+                tensor.key in self.keys
                 or 0 in tensor.shape
                 or (method and (is_idle(tensor.key) or is_blank_bias(tensor)))
             )

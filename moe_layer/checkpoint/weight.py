@@ -131,7 +131,8 @@ class QuantizedWeight(Weight):
     def _find_block(self) -> Block:
         """The rows and inputs that share a scale: the first of the possible blocks that gives the stored grid."""
         (*lead, rows, depth), scales = self.shape, self.parts["scales"]
-        stored = () if math.prod(scales.shape) == 1 else scales.shape[len(lead) :]
+        is_scalar = math.prod(scales.shape) == 1
+        stored = () if is_scalar else scales.shape[len(lead) :]
         stored = turned(stored) if self._transposed else stored
         blocks = [rule.block for rule in self._method.rules if rule.block[1] <= depth or rule.block[0] > 1]
         blocks.sort(key=lambda block: block not in (rule.block for rule in self._rules if rule.bits == self.bits))
@@ -143,7 +144,7 @@ class QuantizedWeight(Weight):
             squeezed = len(stored) != 2 and [size for size in stored if size != 1] == [
                 size for size in grid if size != 1
             ]
-            if (stored == grid or squeezed) and (scales.shape[: len(lead)] == tuple(lead) or not stored):
+            if (stored == grid or squeezed) and (scales.shape[: len(lead)] == tuple(lead) or is_scalar):
                 # A group as wide as the row stays a group only where our formats would tell the two apart.
                 is_group = grid[1] > 1 or (self.kind == "int" and scales.dtype.itemsize == 2)
                 return block[0] * (grid[0] > 1), block[1] * is_group

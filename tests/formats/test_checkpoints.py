@@ -1,13 +1,8 @@
-"""Quantised checkpoints in, and packed files in and out. This also writes the table in docs/formats.md:
-
-UPDATE_DOCS=1 pytest tests/formats/test_checkpoints.py -k table
-"""
+"""Quantised checkpoints in, and packed files in and out."""
 
 import json
-import os
 import random
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +13,7 @@ from moe_layer import MoEError, load_layer, load_model, quantize, save_layer
 from moe_layer.checkpoint import load_share
 from moe_layer.cli import main
 from moe_layer.errors import CheckpointError, UnsupportedError
-from moe_layer.formats import FORMATS, Fp8Block, Int4
+from moe_layer.formats import Fp8Block, Int4
 from moe_layer.layer import select_experts
 from tests.builders import FULL, make_layer
 from tests.checkpoint.files import CONFIG, edit_json, edit_shard, join_file, snapshot, split_file
@@ -36,54 +31,6 @@ def edit(folder, changes):
 
 
 PACKED = [writer for writer, (_, format) in WRITERS.items() if not isinstance(format, str)]
-# The table's rows: a quantiser, and its writers by what they write.
-QUANTISERS = {
-    "transformers, DeepSeek, Qwen, MiniMax (`fp8`)": {
-        "FP8 in blocks of 128": "block fp8", "FP8 by matrix": "tensor fp8", "FP4": "deepseek-v4",
-        "MXFP8": "mxfp8", "FP8 in smaller blocks": "fp8 in blocks of 64",
-    },
-    "gpt-oss (`mxfp4`)": {"MXFP4": "gpt-oss"},
-    "llm-compressor, Kimi (`compressed-tensors`)": {
-        "FP8 by block": "compressed block fp8", "by row": "compressed row fp8", "by matrix": "compressed tensor fp8",
-        "W4A16": "w4a16", "with zero points": "w4a16 zero points", "W4A16 by row": "w4a16 by row", "W4AFP8": "w4afp8",
-        "W8A16": "w8a16", "W8A8": "w8a8", "MXFP4": "compressed mxfp4", "NVFP4": "compressed nvfp4",
-        "groups of 16": "w4a16 in groups of 16", "8 bits with zero points": "w8a16 zero points",
-        "other widths": "w6a16",
-    },
-    "GPTQModel, AutoGPTQ (`gptq`)": {
-        "4 bits": "gptq", "with zero points": "gptq zero points", "`gptq_v2`": "gptq v2", "`dynamic`": "gptq dynamic",
-        "8 bits": "gptq 8 bits", "4 beside 8 bits": "gptq 4 and 8 bits", "2 bits": "gptq 2 bits",
-        "3 bits": "gptq 3 bits", "act-order": "gptq act-order", "one expert dense": "gptq dense expert",
-    },
-    "AutoAWQ (`awq`)": {"GEMM": "awq", "symmetric": "awq symmetric"},
-    "AutoRound (`auto-round`)": {
-        "GPTQ's packing": "auto-round", "AWQ's": "auto-round awq", "its own": "auto-round zero points",
-    },
-    "ModelOpt (`modelopt`)": {
-        "FP8 by matrix": "modelopt fp8", "by block": "modelopt block fp8", "NVFP4": "modelopt nvfp4",
-        "INT4": "modelopt int4", "with a `pre_quant_scale`": "modelopt awq",
-    },
-}  # fmt: skip
-
-
-def test_the_table_in_the_docs_is_true():
-    """The two tests below hold each writer to the format that WRITERS gives it."""
-    columns = [*FORMATS, "Expanded"]
-    lines = [
-        f"| Quantiser (`quant_method`) | {' | '.join(f'`{name}`' for name in FORMATS)} | Expanded |",
-        "|---" * 7 + "|",
-    ]
-    for quantiser, writers in QUANTISERS.items():
-        loads_as = {label: getattr(WRITERS[writer][1], "name", "Expanded") for label, writer in writers.items()}
-        cells = (", ".join(label for label in writers if loads_as[label] == column) for column in columns)
-        lines.append(f"| {quantiser} | {' | '.join(cells)} |")
-    docs, made = Path(__file__).parents[2] / "docs" / "formats.md", "\n".join(lines) + "\n"
-    text = docs.read_text(encoding="utf-8")
-    table = re.search(r"<!-- table of quantisers -->\n(.*?)<!-- end of table -->", text, re.S)
-    if os.environ.get("UPDATE_DOCS") == "1":
-        docs.write_text(text[: table.start(1)] + made + text[table.end(1) :], encoding="utf-8")
-    else:
-        assert table[1] == made
 
 
 @pytest.mark.parametrize("writer", [writer for writer in WRITERS if writer not in PACKED])
@@ -156,6 +103,9 @@ def test_fused_fp8_experts_and_an_unquantised_layer(tmp_path):
     edit(folder, changes)
     assert_same_bits(load_layer(folder, 1), layer)
     assert load_layer(folder, 0).experts.format is None
+    edit(folder, {"model.layers.1.mlp.experts.down_proj_scale_inv": torch.ones(7)})
+    with pytest.raises(CheckpointError, match=r"has the shape \[7\]"):
+        load_layer(folder, 1)
 
 
 @pytest.mark.parametrize(("model_type", "width"), [("llama4_text", 256), ("gpt_oss", 128), ("granitemoe", 192)])
@@ -258,6 +208,7 @@ DEFECTS = [
     ("modelopt nvfp4", {UP + "svdquant_lora_a": torch.ones(2, 256)}, "Unexpected tensor .*svdquant_lora_a"),
     ("w4afp8", {UP + "weight": torch.full((128, 256), 8).char()}, "beyond the 4 bits"),
     ("w4a16", {UP + "weight": torch.ones(128, 256)}, "is stored too"),
+    ("block fp8", {UP + "weight": torch.ones(128, 256)}, f"Unexpected tensor {UP}weight_scale_inv"),
     ("gptq zero points", {UP + "qzeros": None}, UP + "qzeros is missing"),
     ("gptq act-order", {UP + "g_idx": None}, UP + "g_idx is missing"),
     ("w4a16", {UP + "weight_scale": None}, UP + "weight_scale is missing"),

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_layer.checkpoint import Checkpoint, packed_layers
 from moe_layer.checkpoint.fingerprint import differences, fingerprint
 from moe_layer.checkpoint.layer_file import describe
-from moe_layer.checkpoint.layout import Layout, is_routed
+from moe_layer.checkpoint.layout import is_routed
 from moe_layer.checkpoint.parts import dense_key, is_idle, parts_of
 from moe_layer.checkpoint.reading import StoredLayer, is_blank_bias
 from moe_layer.checkpoint.schemes import open_weight
@@ -44,13 +44,13 @@ class Contents:
         self.others, self.unplaced, self.codings = dict[str, Other](), list[str](), set[Any]()
         if pack is None:
             layers = {index: checkpoint.layer(index) for index in checkpoint.moe_layers()}
-            layouts = [layer.layout for layer in layers.values()]
+            taken = {key for layer in layers.values() for key in layer.keys}
         else:
-            layers, layouts = self._from_pack(pack)
+            layers, taken = self._from_pack(pack)
         self.layers = {config.module: layers[index] for index, config in checkpoint.configs.items()}
-        keys = checkpoint.tensors.keys
-        taken = set[str]().union(*(layout.stored_keys(keys) for layout in layouts))
-        for key in sorted(keys - taken, key=lambda key: (not dense_key(key).endswith("weight"), key)):
+        for key in sorted(
+            checkpoint.tensors.keys - taken, key=lambda key: (not dense_key(key).endswith("weight"), key)
+        ):
             if key not in taken:
                 taken.update(self._add(key))
 
@@ -75,8 +75,8 @@ class Contents:
         self.others[key] = Other(target.name, weight.parts["data"].dtype, partial(weight.expand, None))
         return [part.key for part in weight.parts.values()]
 
-    def _from_pack(self, folder: PathLike) -> tuple[dict[int, StoredLayer], list[Layout]]:
-        """The pack's layers, and where the checkpoint has what they replace."""
+    def _from_pack(self, folder: PathLike) -> tuple[dict[int, StoredLayer], set[str]]:
+        """The pack's layers, and the checkpoint's keys that they replace."""
         mapped, files = self._checkpoint, packed_layers(folder)
         described = {index: description for index, file in files.items() if (description := describe(file))}
         has_routers = any(isinstance(description.config, MoEConfig) for description in described.values())
@@ -86,7 +86,7 @@ class Contents:
             raise CheckpointError(
                 f"{folder} holds the layers {list(files)}, but {mapped.source} has the MoE layers {wanted}"
             )
-        layers, layouts = {}, []
+        layers, replaced = {}, set[str]()
         for index, config in mapped.configs.items():
             packed, layout, file = described[index], checkpoint.layout(index), files[index]
             sizes = [(each.num_experts, each.hidden_size, each.intermediate_size) for each in (packed.config, config)]
@@ -98,14 +98,14 @@ class Contents:
             ):
                 raise CheckpointError(f"{file} was packed from another model than {mapped.source}: {part} differs")
             layers[index] = packed.layer(file)
-            layouts.append(layout)
             mapped.cut_fused_scales(layout)
+            replaced |= layout.stored_keys(mapped.tensors.keys)
             for name in (name for name in layout.shapes if not is_routed(name)):
                 for half, key in enumerate(layout.keys[name]):
                     if target := mapped.target(key):
                         read = partial(_half, layers[index].weights[name], half, len(layout.keys[name]))
                         self.others[key] = Other(target.name, layers[index].stored_dtype(name), read)
-        return layers, layouts
+        return layers, replaced
 
 
 def _as_stored(read: Callable[[], Tensor], device: torch.device) -> Tensor:
