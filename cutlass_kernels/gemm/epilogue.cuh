@@ -21,35 +21,30 @@ struct Epilogue {
 
   static constexpr int kHalfRows = Op::kInterleaved ? 2 : 1;  // times the columns
 
-  // Calls `visit(block, half, place)` for each of the thread's four weight rows. One past the end has the last's place.
-  template <class Visit>
-  static MOE_DEVICE void for_each_row(const Gemm& gemm, const Work& work, int column, Visit visit) {
+  // The weight row of which this lane reads one value for its warp, whose rows are 16 of each block.
+  static MOE_DEVICE BlockPlace lanes_row(const Gemm& gemm, const Work& work, int column) {
+    const int block = lane_index() / 16,
+              row = Op::block_row(column, block) + threadIdx.x / 32 % 4 * 16 + lane_index() % 16;
+    return {work.expert, 1 + Op::kHalves, Op::kHalves * block, min(row, kHalfRows * gemm.columns - 1)};
+  }
+
+  // Where registers allow, this is read before the tile's products, so that `run` does not wait for memory.
+  static MOE_DEVICE float early_scale(const Gemm& gemm, const Work& work, int column) {
+    if constexpr (C::Format::kScalesSums && C::Format::kExpands) {
+      return *C::Format::sum_scale(gemm, lanes_row(gemm, work, column));
+    }
+    return 0.0f;
+  }
+
+  // Calls `apply(sum, value)` on each accumulator, with the value that a lane holds for its weight row.
+  template <class Apply>
+  static MOE_DEVICE void by_row(Sums& sums, float held, Apply apply) {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      const int block = part / 2, half = part % 2, row = Op::block_row(column, block) + Sums::row(half);
-      visit(block, half,
-            BlockPlace{work.expert, 1 + Op::kHalves, Op::kHalves * block, min(row, kHalfRows * gemm.columns - 1)});
-    }
-  }
-
-  // Before the tile's products, so that `run` does not wait for memory.
-  static MOE_DEVICE void prefetch(const Gemm& gemm, const Work& work, int column) {
-    if constexpr (C::Format::kScalesSums && C::Format::kExpands) {
-      for_each_row(gemm, work, column, [&](int, int, const BlockPlace& place) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(C::Format::sum_scale(gemm, place)));
-      });
-    }
-  }
-
-  // Calls `apply(sum, value)` on each accumulator, with `value_of(place)` of its weight row.
-  template <class Value, class Apply>
-  static MOE_DEVICE void by_row(const Gemm& gemm, const Work& work, int column, Sums& sums, Value value_of,
-                                Apply apply) {
-    for_each_row(gemm, work, column, [&](int block, int half, const BlockPlace& place) MOE_INLINE {
-      const float value = value_of(place);
+      const float value = __shfl_sync(kAllLanes, held, 8 * part + lane_index() / 4);
 #pragma unroll
-      for (int i = 0; i < 2 * Sums::kOctets; ++i) apply(sums.at(block, half, i / 2, i % 2), value);
-    });
+      for (int i = 0; i < 2 * Sums::kOctets; ++i) apply(sums.at(part / 2, part % 2, i / 2, i % 2), value);
+    }
   }
 
   // One register of the 8 x 8 matrix of outputs whose columns start at 8 * vector(block, half).
@@ -127,18 +122,19 @@ struct Epilogue {
   }
 
   static MOE_DEVICE void run(Pipeline<C>& pipe, int consumer, int& buffer, const Gemm& gemm, const Work& work,
-                             int column, Sums& sums, ActivationArgs args) {
+                             int column, Sums& sums, float scale, ActivationArgs args) {
     if constexpr (C::Format::kScalesSums) {
-      const auto factor = [&](const BlockPlace& place) {
-        return C::Format::factor(*C::Format::sum_scale(gemm, place));
-      };
-      if (gemm.sum_scales) by_row(gemm, work, column, sums, factor, [](float& sum, float scale) { sum *= scale; });
+      if (gemm.sum_scales) {
+        if constexpr (!C::Format::kExpands) scale = *C::Format::sum_scale(gemm, lanes_row(gemm, work, column));
+        by_row(sums, C::Format::factor(scale), [](float& sum, float factor) { sum *= factor; });
+      }
     }
-    const auto bias = [&](const BlockPlace& place) {
+    if (gemm.bias) {
+      const BlockPlace place = lanes_row(gemm, work, column);
       const i64 first = i64(place.expert * place.halves + place.half) * kHalfRows * gemm.columns;
-      return float(static_cast<const Element*>(gemm.bias)[first + place.row]);
-    };
-    if (gemm.bias) by_row(gemm, work, column, sums, bias, [](float& sum, float value) { sum += value; });
+      by_row(sums, float(static_cast<const Element*>(gemm.bias)[first + place.row]),
+             [](float& sum, float bias) { sum += bias; });
+    }
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += kPassTokens) {
       if (first >= work.rows) break;

@@ -46,7 +46,8 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
 
 // The place in a GEMM's input of one of a tile's rows; those past its end repeat its last. `sources` names each row's
 // place, and null means its own.
-MOE_DEVICE u32 source_of(const Work& work, const int* sources, int token) {
+template <class Place>
+MOE_DEVICE u32 source_of(const Work& work, const Place* sources, int token) {
   const int row = work.row + min(token, work.rows - 1);
   return work.rows == 0 ? 0 : sources ? sources[row] : row;
 }
@@ -119,9 +120,9 @@ struct Gather {
   }
 
   // kChecked is for places that a user gave.
-  template <bool kChecked>
+  template <bool kChecked, class Place>
   static MOE_DEVICE void run(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work,
-                             const int* sources) {
+                             const Place* sources) {
     Gather gather;
     const int thread = threadIdx.x % 64;
 #pragma unroll

@@ -53,10 +53,11 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
   pipe.for_each_work([&](const Work& work) MOE_INLINE {
     const Gemm& gemm = gemms[Kernel::kGemms > 1 ? work.gemm : 0];
     bool transposed;
+    float scale;
     C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
       using Op = decltype(op);
       transposed = Op::kTransposed;
-      Epilogue<C, Op>::prefetch(gemm, work, work.column + consumer * Op::kColumns);
+      scale = Epilogue<C, Op>::early_scale(gemm, work, work.column + consumer * Op::kColumns);
     });
     Accumulators<C::kTokens> sums;
     if (C::Ops::kAllTransposed || (C::Ops::kAnyTransposed && transposed)) {
@@ -68,7 +69,7 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
     C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
       using Op = decltype(op);
       const int column = work.column + consumer * Op::kColumns;
-      Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, tuning.activation);
+      Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, scale, tuning.activation);
     });
     kernel.finished(work);
   });

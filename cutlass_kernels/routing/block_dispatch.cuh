@@ -21,7 +21,7 @@ struct BlockDispatch {
   int groups;
   short experts[kMaxSlots];         // of each group
   short first_rows[kMaxSlots + 1];  // of each group, and the end of the last
-  int tokens[kMaxSlots];            // of each row
+  short tokens[kMaxSlots];          // of each row; with bytes, ptxas takes the consumers for divergent
 
   // The block must synchronise after `clear`, and after all calls of `add`.
   static MOE_DEVICE void clear(Scratch& scratch, int experts) {

@@ -14,7 +14,8 @@ from moe_layer.kernels.variants import Variant
 _SM_BYTES = 91.0
 _L2_BYTES = 39.0
 _HBM_BYTES = 13.7
-_EXPAND_CYCLES = 145.0  # for a slab of a block of 4-bit weights
+_EXPAND_CYCLES = 145.0  # for a slab of a block of weights
+_ALONE_TIME = 1.3  # of a consumer that expands them with no other to fill the tensor cores
 _FP8_TIME = 0.85  # of a 16-bit product's
 _STEP_CYCLES = 210.0
 _EPILOGUE_CYCLES = 490.0
@@ -36,7 +37,7 @@ def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
     # An MMA takes as long as its arithmetic, or as reading its operands from shared memory.
     multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8_tokens else 1)
     if packing.expands:
-        multiply = _overlapped(multiply, _EXPAND_CYCLES)
+        multiply = _overlapped(multiply, _EXPAND_CYCLES) * (1 if variant.consumers > 1 else _ALONE_TIME)
     weights, tokens = SLAB_DEPTH * variant.weight_rows * packing.bits / 8, SLAB_DEPTH * width * packing.token_item
     slab = _overlapped(variant.weight_rows // BLOCK_ROWS * multiply, (weights + tokens) / _SM_BYTES)
     cycles = slabs * (slab + _STEP_CYCLES / variant.slabs) + _EPILOGUE_CYCLES + _EPILOGUE_TOKEN_CYCLES * width

@@ -74,8 +74,11 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     if packing.fp8_tokens:
         return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
     if packing.expands:
-        slabs = 8 // packing.bits
-        return Variant(64, 2, slabs=2 * slabs, claim_lead=1), Variant(160, 2, slabs=slabs, claim_lead=2)
+        slabs, gather = 8 // packing.bits, gather or packing.group > 0  # scales by group come with gathered rows only
+        narrow = Variant(64, consumers=2, slabs=2 * slabs, gather=gather, claim_lead=1)
+        wide = Variant(160, consumers=2, slabs=slabs, gather=gather, claim_lead=2)
+        # Half as many weight rows make twice the tiles, for idle SMs. One warpgroup can keep up with 8-bit weights.
+        return (narrow._replace(consumers=1), narrow, wide) if packing.bits == 8 else (narrow, wide)
     # Rows that are in order come by TMA. Consumers that take turns with a tile each were no faster, even at depth 128.
     return NARROW._replace(gather=gather), WIDE._replace(gather=gather), PAIRED._replace(gather=gather)
 

@@ -20,7 +20,7 @@ _QUEUE_BYTES = 640
 _MAX_STAGES = 12
 
 STREAM_SLOTS = 1024
-STREAM_BYTES = 8 * STREAM_SLOTS  # for the block's own dispatch
+STREAM_BYTES = 6 * STREAM_SLOTS  # for the block's own dispatch
 TOKEN_BOX = 32
 
 _TILE_ARGS = Struct(
