@@ -1,6 +1,5 @@
 """Frozen descriptions of a model's MoE layer. They say what it computes, not how it runs."""
 
-import ast
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping
@@ -71,10 +70,6 @@ class _Config:
             if isinstance(values.get(name), Mapping):
                 arguments[name] = nested.from_dict(values[name])
         return cls(**arguments)
-
-    @classmethod
-    def _from_key(cls, key: str) -> Self:
-        return cls.from_dict(ast.literal_eval(key))
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

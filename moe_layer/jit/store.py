@@ -5,11 +5,11 @@ appears by rename and the checksum comes last, so readers take no lock: what doe
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ def read(folder: Path, key: str) -> Compiled | None:
     try:
         record = json.loads((folder / f"{key}.json").read_bytes())
         cubin = (folder / f"{key}.cubin").read_bytes()
-        return Compiled(cubin, str(record["log"])) if record["sha256"] == _checksum(cubin) else None
+        return Compiled(cubin, str(record["log"])) if record["sha256"] == sha256(cubin).hexdigest() else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -35,7 +35,8 @@ def write(folder: Path, key: str, source: str, compiled: Compiled) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _publish(folder / f"{key}.cu", source.encode())
     _publish(folder / f"{key}.cubin", compiled.cubin)
-    _publish(folder / f"{key}.json", json.dumps({"sha256": _checksum(compiled.cubin), "log": compiled.log}).encode())
+    record = {"sha256": sha256(compiled.cubin).hexdigest(), "log": compiled.log}
+    _publish(folder / f"{key}.json", json.dumps(record).encode())
 
 
 @contextlib.contextmanager
@@ -48,10 +49,6 @@ def locked(folder: Path, key: str) -> Iterator[None]:
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(folder / f"{key}.lock"))
         yield
-
-
-def _checksum(cubin: bytes) -> str:
-    return hashlib.sha256(cubin).hexdigest()
 
 
 def _publish(path: Path, data: bytes) -> None:

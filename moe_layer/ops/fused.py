@@ -1,6 +1,7 @@
 """Several stages in one call, which lets the kernels fuse them. Internal: the layer and the adapters build on these."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,17 +25,9 @@ def _routing_with_grad(
     return ids, reference.weigh(reference.router_logits(x, weights, config), ids, config)
 
 
-def _moe_with_grad(
-    x: Tensor,
-    router: RouterWeights,
-    config: RouterConfig,
-    experts: ExpertWeights,
-    shared: SharedWeights | None,
-    activation: Activation,
-    batch_invariant: bool,
-) -> Tensor:
-    ids, weights = _routing_with_grad(x, router, config, batch_invariant)
-    return reference.routed_and_shared(x, ids, weights, experts, shared, activation)
+def _moe_with_grad(x: Tensor, router: RouterWeights, config: RouterConfig, *others: Any) -> Tensor:
+    *experts, batch_invariant = others
+    return reference.routed_and_shared(x, *_routing_with_grad(x, router, config, batch_invariant), *experts)
 
 
 _ROUTER: Operator[[Tensor, RouterWeights, RouterConfig, bool], tuple[Tensor, Tensor]] = Operator(
@@ -45,14 +38,14 @@ _ROUTER: Operator[[Tensor, RouterWeights, RouterConfig, bool], tuple[Tensor, Ten
 )
 _PROJECT = Operator(kernels.project, pipeline.project, lambda x, _, given: x.new_empty(x.shape[0], given.shape[1]))
 _FFN = Operator(kernels.ffn, reference.ffn, empty_like)
-# Gradients are neither batch invariant nor made in pieces.
+# Gradients are not batch invariant.
 _EXPERTS = Operator(
     kernels.experts,
     reference.experts,
     empty_like,
     lambda x, ids, weights, experts, act, _: reference.routed_and_shared(x, ids, weights, experts, None, act),
 )
-_SHARED = Operator(kernels.shared, reference.shared, empty_like, lambda *args: reference.shared_output(*args[:-1]))
+_SHARED = Operator(kernels.shared, reference.shared, empty_like, lambda *args: reference.shared(*args[:-1], False))
 _MOE = Operator(kernels.moe, reference.moe, empty_like, _moe_with_grad)
 
 

@@ -113,13 +113,9 @@ def _shared_output(x: Tensor, shared: SharedWeights, activation: Activation) -> 
     return y * linear(x.to(wide), shared.gate.to(wide)).sigmoid()
 
 
-def shared_output(x: Tensor, shared: SharedWeights, activation: Activation) -> Tensor:
-    return _shared_output(x, shared, activation).to(x.dtype)
-
-
 def shared(x: Tensor, shared: SharedWeights, activation: Activation, batch_invariant: bool) -> Tensor:
-    piece = partial(shared_output, shared=shared, activation=activation)
-    return in_pieces(piece, scratch_width(shared.down), x, batch_invariant=batch_invariant)
+    width, piece = scratch_width(shared.down), lambda x: _shared_output(x, shared, activation).to(x.dtype)
+    return in_pieces(piece, width, x, batch_invariant=batch_invariant)
 
 
 def routed_and_shared(
