@@ -8,12 +8,14 @@
 
 namespace moe {
 
-struct Mxfp4 {
-  static constexpr int kBits = 4, kPlanes = 1;
-  static constexpr bool kFp8Tokens = false, kExpands = true, kScalesSums = false;
+// e2m1 values, with a `Scale` for each 32.
+template <class Scale>
+struct E2m1 {
+  static constexpr int kBits = 4;
+  static constexpr bool kFp8Tokens = false, kExpands = true;
 
   template <int kDepth>
-  using Scales = GroupValues<unsigned char, 32, kDepth>;
+  using Scales = GroupValues<Scale, 32, kDepth>;
 
   template <int kDepth>
   static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
@@ -26,7 +28,7 @@ struct Mxfp4 {
   }
 
   struct Fetched {
-    u32 words[4], exponents[4];
+    u32 words[4], scales[4];
   };
 
   template <int kBoxBytes, bool, class S>
@@ -34,9 +36,14 @@ struct Mxfp4 {
     Fetched fetched;
     load_fragment<kBoxBytes>(fetched.words, block, 32 * slab);
 #pragma unroll
-    for (int m = 0; m < 4; ++m) fetched.exponents[m] = scales.at(slab, m);
+    for (int m = 0; m < 4; ++m) fetched.scales[m] = scales.at(slab, m);
     return fetched;
   }
+};
+
+struct Mxfp4 : E2m1<unsigned char> {
+  static constexpr int kPlanes = 1;
+  static constexpr bool kScalesSums = false;
 
   template <class Element>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
@@ -45,7 +52,7 @@ struct Mxfp4 {
     for (int i = 0; i < 16; ++i) {
       // Together, 2^126 and the scale could overflow.
       const Two value = __hmul2(pair(fetched.words[i / 4], i % 4), bit_cast<Two>(0x7e807e80));
-      const Two scale = bit_cast<Two>(fetched.exponents[i / 4] * 0x00800080);
+      const Two scale = bit_cast<Two>(fetched.scales[i / 4] * 0x00800080);
       fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(__hmul2(value, scale));
     }
   }

@@ -8,36 +8,14 @@
 
 namespace moe {
 
-struct Nvfp4 {
-  static constexpr int kBits = 4, kPlanes = 2;
-  static constexpr bool kFp8Tokens = false, kExpands = true, kScalesSums = true;
-
-  // A run of 32 values has two scales.
-  template <int kDepth>
-  using Scales = GroupValues<unsigned short, 32, kDepth>;
-
-  template <int kDepth>
-  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
-    to.load(gemm.scales, gemm, place);
-  }
+struct Nvfp4 : E2m1<unsigned short> {  // a run of 32 values has two scales
+  static constexpr int kPlanes = 2;
+  static constexpr bool kScalesSums = true;
 
   static MOE_DEVICE const float* sum_scale(const Gemm& gemm, const BlockPlace& place) {
     return gemm.sum_scales + place.expert * place.halves + place.half;
   }
   static MOE_DEVICE float factor(float global_scale) { return __fdividef(256.0f, global_scale); }
-
-  struct Fetched {
-    u32 words[4], scales[4];
-  };
-
-  template <int kBoxBytes, bool, class S>
-  static MOE_DEVICE Fetched fetch(u32 block, const S& scales, int slab) {
-    Fetched fetched;
-    load_fragment<kBoxBytes>(fetched.words, block, 32 * slab);
-#pragma unroll
-    for (int m = 0; m < 4; ++m) fetched.scales[m] = scales.at(slab, m);
-    return fetched;
-  }
 
   template <class Element>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
@@ -52,7 +30,7 @@ struct Nvfp4 {
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         const Two scale = p < 2 ? __low2bfloat162(scales) : __high2bfloat162(scales);
-        fragment_of(fragments, m, p) = from_bf16<Element>(__hmul2(Mxfp4::pair(fetched.words[m], p), scale));
+        fragment_of(fragments, m, p) = from_bf16<Element>(__hmul2(pair(fetched.words[m], p), scale));
       }
     }
   }
