@@ -45,7 +45,9 @@ _EXPERTS = Operator(
     empty_like,
     lambda x, ids, weights, experts, act, _: reference.routed_and_shared(x, ids, weights, experts, None, act),
 )
-_SHARED = Operator(kernels.shared, reference.shared, empty_like, lambda *args: reference.shared(*args[:-1], False))
+_SHARED = Operator(
+    kernels.shared, reference.shared, empty_like, lambda x, own, act, _: reference.shared(x, own, act, False)
+)
 _MOE = Operator(kernels.moe, reference.moe, empty_like, _moe_with_grad)
 
 
