@@ -10,9 +10,8 @@ struct Accumulators {
   static constexpr int kOctets = kTokens / 8;
   float blocks[2][kTokens / 2];
 
-  // Weight row `row(half)` of the block, for token 8 * octet + 2 * (lane % 4) + i.
+  // Row 16 * (warp % 4) + 8 * half + lane / 4 of the block, for token 8 * octet + 2 * (lane % 4) + i.
   MOE_DEVICE float& at(int block, int half, int octet, int i) { return blocks[block][4 * octet + 2 * half + i]; }
-  static MOE_DEVICE int row(int half) { return threadIdx.x / 32 % 4 * 16 + half * 8 + lane_index() / 4; }
 };
 
 }  // namespace moe

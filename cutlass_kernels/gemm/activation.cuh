@@ -25,8 +25,11 @@ MOE_DEVICE float over_one_plus_exp2(float x, float exponent) {
 }
 
 MOE_DEVICE float silu(float x) { return over_one_plus_exp2(x, -kLog2E * x); }
-MOE_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
-MOE_DEVICE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
+MOE_DEVICE float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+MOE_DEVICE float within(float x, float limit) { return -at_most(-at_most(x, limit), limit); }
 
 template <Activation kActivation>
 MOE_DEVICE float activate(float x) {
