@@ -1,9 +1,15 @@
 """Every private name of transformers' that we use. Where one is missing, we take the model's own way or raise."""
 
+import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
+from transformers.integrations import accelerate
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import output_capturing
 
 from moe_layer.errors import require
@@ -21,6 +27,13 @@ def implementation_of(config: Any) -> str | None:
 def set_implementation(config: Any, name: str | None) -> None:
     """Unlike the public setters, this changes no other config."""
     config._experts_implementation_internal = name
+
+
+def resolved_device_map(model: Any, device_map: Any, max_memory: Any) -> dict[str, Any]:
+    """The map that `from_pretrained` would make of its options, for a model of this one's size."""
+    require("transformers", accelerate, "_get_device_map")
+    device_map = accelerate.check_and_set_device_map(torch.get_default_device() if device_map is None else device_map)
+    return accelerate._get_device_map(model, device_map, copy.copy(max_memory), None)
 
 
 def is_recorder(hook: object) -> bool:
@@ -41,3 +54,27 @@ def norm_after_expert(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
 def sharding_cells(module: nn.Module) -> tuple[Any, ...]:
     """The closure in which tensor parallelism's wrapper keeps the module's forward; empty if there is none."""
     return (module.forward.__closure__ or ()) if getattr(module.forward, "__name__", None) == "tp_forward" else ()
+
+
+def saves_only_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def distinct_weights(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `save_pretrained` takes of a state dict: tied weights once, and offloaded ones from where they lie."""
+    state = modeling_utils.remove_tied_weights_from_state_dict(state, model)
+    return {key: load_offloaded_parameter(model, key) if t.is_meta else t for key, t in state.items()}
+
+
+def as_published(model: Any, state: dict[str, Tensor], split: bool = False) -> dict[str, Tensor]:
+    """The tensors under their names in the family's checkpoints; with `split`, one for each expert if it has those.
+
+    None is converted otherwise: in a quantised checkpoint, transformers would take it for a quantised one.
+    """
+    stand_in = copy.copy(model)
+    stand_in._weight_conversions = [
+        step
+        for step in get_model_conversion_mapping(model, add_legacy=False)
+        if (split and ".*." in step.source_patterns[0]) or not isinstance(step, PrefixChange | WeightConverter)
+    ]
+    return revert_weight_conversion(stand_in, state)

@@ -69,6 +69,11 @@ def is_experts(module: nn.Module) -> bool:
     return ("is_concatenated" in vars(module) and "has_gate" in vars(module)) or is_llama4(module)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Libraries that quantise or shard a weight give it a class of their own."""
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
 def layout(module: Any) -> ExpertsPlan:
     """The plan as far as the module's flags give it."""
     if is_llama4(module):
@@ -86,8 +91,8 @@ def dtype_of(module: Any) -> torch.dtype:
     """The dtype of the tokens that the experts take."""
     if isinstance(module, PackedBuffers):
         return module.dtype
-    dtype: torch.dtype = (module.config.dtype or torch.bfloat16) if fp8.is_fp8(module) else module.down_proj.dtype
-    return dtype
+    dtype = (module.config.dtype or torch.bfloat16) if fp8.is_fp8(module) else module.down_proj.dtype
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # save_pretrained leaves a name in the config
 
 
 def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:

@@ -45,9 +45,9 @@ def random_twin(block: Any, experts: ExpertsPlan, roles: dict[str, str], generat
     if experts.has_bias:
         values[f"experts.{experts.gate_up}_bias"] = normal(count, halves * width)
         values["experts.down_proj_bias"] = normal(count, hidden)
-    for name in shapes:  # transformers' FP8 experts index their scales, but do not apply them to wider weights
-        if name.startswith("experts.") and name.endswith(("_scale_inv", "_activation_scale")):
-            values[name] = torch.ones(count)
+    if hasattr(block.experts, "activation_scheme"):  # FP8 experts index their scales, but apply none to wider weights
+        for name in ("gate_up_proj", "up_proj", "down_proj"):
+            values[f"experts.{name}_scale_inv"] = values[f"experts.{name}_activation_scale"] = torch.ones(count)
     for role, name in roles.items():
         if role == "shared.down":
             values[name] = normal(hidden, width) / sizes**2
@@ -73,7 +73,7 @@ def logits_dtype_of(block: Any, twin: Any, x: Tensor) -> str:
     keeps_fp32 = dtype_of(block.experts).itemsize == 2  # then an fp32 tensor of the block is so on purpose
     for path, module in twin.named_modules():
         for name, value in own_tensors(module).items():
-            wide = keeps_fp32 and getattr(block.get_submodule(path), name).dtype == torch.float32
+            wide = keeps_fp32 and path != "experts" and getattr(block.get_submodule(path), name).dtype == torch.float32
             parameters(narrow.get_submodule(path))[name] = value if wide else value.bfloat16()
     outputs: list[Tensor] = []
     router = narrow.get_submodule(router_name(twin))
