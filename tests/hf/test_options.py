@@ -105,6 +105,19 @@ def test_offloaded_experts_are_fetched_for_each_call(writer, model_type, tmp_pat
     assert_same_bits(load_model(tmp_path / "saved"), resident)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_packed_experts_that_the_gpu_has_no_room_for(place, folder, tmp_path):
+    resident = load_model(folder, format="int4", device_map="auto")
+    places = {f"model.{name}": 0 for name in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
+    places |= {"lm_head": 0, "model.layers.1": place}
+    model = load_model(folder, format="int4", device_map=places, offload_folder=tmp_path)
+    assert resident.model.layers[1].mlp.experts.down_proj.is_cuda
+    for _ in range(2):
+        assert model.model.layers[1].mlp.experts.down_proj.is_meta
+        tiny.assert_agree(whole.logits(model), whole.logits(resident), whole_model=True)
+
+
 def test_one_warning_comes_before_any_expert_is_read_and_progress_is_shown(tmp_path, monkeypatch, recwarn, capsys):
     folder, _ = checkpoints(tmp_path, "gptq act-order")
     read, warned = placement.read_experts, []
