@@ -12,6 +12,6 @@ PAGE = "docs/operators.md"
 def test_the_page_gives_every_signature_and_an_example_that_runs(module):
     for name in module.__all__:
         parameters = inspect.signature(getattr(module, name)).parameters.values()
-        arguments = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
-        assert f"`{name}({arguments})`" in manual.page(PAGE)
+        signature = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+        assert f"`{name}{signature}`" in manual.page(PAGE)
     manual.run(manual.example(PAGE, module.__name__))
