@@ -61,6 +61,7 @@ def test_a_variant(format, folder, tmp_path):
         ({"device_map": {"": "cpu", "model.layers.0.mlp.experts.down_proj": "disk"}}, InputError, "need one device"),
         ({"num_hidden_layers": 10**9}, CheckpointError, "may be at most"),
         ({"num_hidden_layers": 3}, CheckpointError, r"layers\.2.* is missing"),
+        ({"hidden_act": "SILU"}, CheckpointError, "transformers does not know 'SILU'"),
         ({"no_such_option": 1}, CheckpointError, "no_such_option"),
     ],
 )

@@ -125,6 +125,8 @@ def loading_errors(name: str) -> Iterator[None]:
         yield
     except (MoEError, torch.OutOfMemoryError):
         raise
+    except KeyError as error:  # whose text is the key alone
+        raise CheckpointError(f"cannot load {name}: transformers does not know {error}; check the config") from error
     except Exception as error:  # its errors and the Hub client's have no common base
         raise CheckpointError(f"cannot load {name}: {' '.join(str(error).split())}") from error
 
