@@ -7,7 +7,7 @@ rest serves the command line and whole-model loading:
 - `ModelConfig(values, where).moe` is the MoEConfig of a config.json that is already parsed.
 - `pack(model, out)` writes one packed file for each MoE layer, and `packed_layers(out)` finds them again.
 - `load_share` gives one rank its part of a layer.
-- `Checkpoint(model)` tells which layers are MoE and which keys belong to them, and reads any single tensor.
+- `Checkpoint(model)` tells which layers are MoE and which keys belong to them.
 
 docs/checkpoints.md says how the modules share the work of reading.
 """

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from moe_layer import formats
 from moe_layer.checkpoint.codes import Codes, Coding, held_in, holding_format
-from moe_layer.checkpoint.layout import DOWN, GATE_UP, Layout, is_routed
+from moe_layer.checkpoint.layout import DOWN, EXPERT, GATE_UP, Layout, is_routed
 from moe_layer.checkpoint.methods import Method
 from moe_layer.checkpoint.parts import is_idle
 from moe_layer.checkpoint.schemes import open_weight
 from moe_layer.checkpoint.tensors import StoredTensor, Tensors
-from moe_layer.checkpoint.weight import FLOATS, PackedWeight, Weight, check_range
+from moe_layer.checkpoint.weight import PackedWeight, Weight, check_range
 from moe_layer.config import MoEConfig
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device, scales_of
 from moe_layer.layer import MoELayer, select_experts
+from moe_layer.ops.checks import FLOATS
 
 Share = Callable[[int], range]  # from the number of experts to those that are held
 _PROJECTIONS = (GATE_UP, DOWN)
@@ -162,7 +163,7 @@ class StoredLayer:
         plain: bool = False,
     ) -> Projection:
         held = range(self.layout.config.num_experts) if held is None else held
-        as_stored, stored_as = format == self.format, self.layout.keys[name][0].replace("{expert}", "*")
+        as_stored, stored_as = format == self.format, self.layout.keys[name][0].replace(EXPERT, "*")
         out = format.empty(
             _blank(self.layout, name, len(held)), self._scale_dtype(format) if as_stored else dtype, device, plain
         )

@@ -7,10 +7,11 @@ from torch import Tensor
 from moe_layer.checkpoint.methods import Method
 from moe_layer.checkpoint.parts import parts_of
 from moe_layer.checkpoint.tensors import Tensors
-from moe_layer.checkpoint.weight import FLOATS, Block, QuantizedWeight, Weight, check_tensor, turned
+from moe_layer.checkpoint.weight import Block, QuantizedWeight, Weight, check_tensor, turned
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.formats.base import Shape
 from moe_layer.formats.nibbles import split
+from moe_layer.ops.checks import FLOATS
 
 _FP8 = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "e5m2"}
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)

@@ -14,8 +14,8 @@ from moe_layer.checkpoint.tensors import StoredTensor, Tensors
 from moe_layer.errors import CheckpointError, InputError, UnsupportedError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Shape
+from moe_layer.ops.checks import FLOATS
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 Block = tuple[int, int]
 
 
@@ -107,7 +107,8 @@ class QuantizedWeight(Weight):
         self._zero_points = integers and self._has_zero_points()
         if inputs := self._used.get("inputs"):
             check_tensor(inputs, FLOATS, self.shape[-1:], (*self.shape[:-2], self.shape[-1]))
-        obstacle = "act-order (desc_act)" if self._is_reordered() else "a pre_quant_scale" if inputs else ""
+        self._reordered = self._is_reordered()
+        obstacle = "act-order (desc_act)" if self._reordered else "a pre_quant_scale" if inputs else ""
         self.coding = Coding(self.kind, self.bits, self._block, self._zero_points, obstacle)
 
     def _missing_name(self, key: str, method: Method) -> str:
@@ -228,8 +229,7 @@ class QuantizedWeight(Weight):
             divisors = self._read("global", index).float().to(device).view(-1, 1)
             divisors = divisors.reciprocal() if self._used["global"].key.endswith("_2") else divisors
             divisors = divisors.repeat_interleave(self.shape[-2] // len(divisors), 0)
-        reordered = self.coding.obstacle.startswith("act-order")
-        groups = self._read("order", index, 1).to(device).long() if reordered else self._in_order(device)
+        groups = self._read("order", index, 1).to(device).long() if self._reordered else self._in_order(device)
         return Codes(self._values(self.parts["data"].read(index).to(device)), scales, zeros, divisors), groups
 
     def expand(self, index: int | None, device: torch.device) -> Tensor:

@@ -25,10 +25,9 @@ from moe_layer.hf.running.experts import IMPLEMENTATION
 from moe_layer.hf.running.packed_module import PackedModule, install
 from moe_layer.hf.transformers_internals import implementation_of, set_implementation, sharding_cells
 from moe_layer.layer.quantization import check_quantizable, quantized
+from moe_layer.ops.checks import FLOATS
 from moe_layer.ops.choice import path_of
 from moe_layer.weights import ExpertWeights
-
-_DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class _Layer(NamedTuple):
@@ -46,8 +45,7 @@ def swap(model: nn.Module, *, batch_invariant: bool = False, format: str | Forma
     With a `format`, as for `quantize`, the routed experts are quantised where they lie, and their old weights freed.
     """
     _check_module(model)
-    if not isinstance(batch_invariant, bool):
-        raise InputError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    check_batch_invariant(batch_invariant)
     layers = _plan_layers(model, batch_invariant)  # all that can fail comes before the first change
     if format is not None:
         groups = _plan_packing(layers, format)
@@ -64,6 +62,11 @@ def swap(model: nn.Module, *, batch_invariant: bool = False, format: str | Forma
         )
     _follow(model, layers)
     return report
+
+
+def check_batch_invariant(batch_invariant: bool) -> None:
+    if not isinstance(batch_invariant, bool):
+        raise InputError(f"batch_invariant must be True or False, not {batch_invariant!r}")
 
 
 def _follow(model: nn.Module, layers: list[_Layer]) -> None:
@@ -145,7 +148,7 @@ def _check_dense(name: str, experts: Any) -> None:
     plan = plans.layout(experts)
     for projection in (plan.gate_up, "down_proj"):
         weight = getattr(experts, projection, None)
-        if not isinstance(weight, torch.Tensor) or weight.dtype not in _DENSE_DTYPES or weight.ndim != 3:
+        if not isinstance(weight, torch.Tensor) or weight.dtype not in FLOATS or weight.ndim != 3:
             raise UnsupportedError(
                 f"{name}.{projection} is quantised; swap reads dense and FP8 experts, so use load_model"
             )

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from moe_layer.formats import Format
 from moe_layer.hf.classes import set_class
 from moe_layer.hf.recognising import plans
+from moe_layer.hf.recognising.plans import alternating
 from moe_layer.hf.running.packed_module import PackedModule
-from moe_layer.hf.saving.layouts import alternating
 from moe_layer.hf.swapping import restore
 from moe_layer.torch_internals import buffers, parameters
 from moe_layer.weights import ExpertWeights

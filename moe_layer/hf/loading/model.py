@@ -16,7 +16,7 @@ from moe_layer.errors import CheckpointError, InputError, MoEError
 from moe_layer.formats import Format
 from moe_layer.hf.loading.assembly import assemble
 from moe_layer.hf.loading.stock import class_of, from_pretrained, stock_config
-from moe_layer.hf.swapping import swap
+from moe_layer.hf.swapping import check_batch_invariant, swap
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _NOT_OVERRIDES = ("quantization_config", "distributed_config", "fusion_config")  # though a config may have them too
@@ -41,8 +41,7 @@ def load_model(
     """
     if format is not None:
         formats.resolve(format)  # a wrong name fails before anything is fetched
-    if not isinstance(batch_invariant, bool):
-        raise InputError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    check_batch_invariant(batch_invariant)
 
     def build(model_class: Any, source: Source, options: dict[str, Any]) -> Any:
         if experts is None and format is None and method_of(source) is None:

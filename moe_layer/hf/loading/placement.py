@@ -79,6 +79,6 @@ def _rearranged(weight: Tensor, interleaved: bool, transposed: bool) -> Tensor:
         return weight
     result = weight.view(weight.mT.shape) if transposed else weight
     for source, target in zip(weight, result, strict=True):
-        rows = torch.stack(source.chunk(2), dim=1).flatten(0, 1) if interleaved else source.clone()
+        rows = plans.alternating(source[None].clone(), 1 + interleaved)[0]
         target.copy_(rows.mT if transposed else rows)
     return result

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from moe_layer import settings
 from moe_layer.checkpoint import model_names
+from moe_layer.checkpoint.load import built_in
 from moe_layer.checkpoint.source import locate
 from moe_layer.hf.loading.model import loading_errors
 from moe_layer.hf.loading.stock import stock_config
@@ -16,7 +16,7 @@ from moe_layer.hf.transformers_internals import set_implementation
 
 def random_block(model: str, device: torch.device, dtype: torch.dtype) -> Any:
     """`model` is a built-in name, a Hub name, a folder or a config.json. No weights are read or fetched."""
-    source = settings.data_folder("configs") / "models" / f"{model}.json" if model in model_names() else model
+    source = built_in(model) if model in model_names() else model
     with loading_errors(model), torch.device("meta"):
         config = stock_config(locate(source)).get_text_config()
         skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)

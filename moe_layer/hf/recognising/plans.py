@@ -108,6 +108,11 @@ def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:
     return ExpertWeights(gate_up, Projection(down, bias=second))
 
 
+def alternating(rows: Tensor, halves: int) -> Tensor:
+    """[E, rows, ...] with the gate's rows first, as a model with interleaved experts holds it."""
+    return rows.unflatten(1, (halves, -1)).transpose(1, 2).flatten(1, 2)
+
+
 def tensors_at(modules: list[Any], slots: tuple[Slot | None, ...]) -> list[Any]:
     return [None if slot is None else members(modules[slot[0]], slot[1])[0] for slot in slots]
 

@@ -10,7 +10,7 @@ from moe_layer import ops
 from moe_layer.hf.accelerate_internals import is_wrapped
 from moe_layer.hf.recognising.experts import own_activation, plan_experts
 from moe_layer.hf.recognising.fp8 import is_fp8
-from moe_layer.hf.recognising.plans import ExpertsPlan, layout, weights_of
+from moe_layer.hf.recognising.plans import ExpertsPlan, alternating, layout, weights_of
 from moe_layer.hf.transformers_internals import norm_after_expert
 from moe_layer.ops import fused
 from moe_layer.torch_internals import has_hooks
@@ -74,7 +74,7 @@ def _in_stages(
     gather = None if plan.weight_inputs else tokens
     projected = fused.project(x, offsets, experts.gate_up, gather)
     if plan.interleaved and not experts.gate_up.interleaved:  # packed experts have the gate's rows first
-        projected = torch.stack(projected.chunk(2, dim=-1), dim=-1).flatten(-2)
+        projected = alternating(projected, 2)
     y = fused.project(own_activation(module, projected).to(x.dtype), offsets, experts.down)
     if plan.post_norm:
         y = norm_after_expert(module, y, ids.flatten()[slots].clamp(0, count - 1)).to(x.dtype)

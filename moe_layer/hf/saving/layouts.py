@@ -11,6 +11,7 @@ from moe_layer.formats import Format, Fp8Block, Int4, Int8, Mxfp4, Nvfp4, Projec
 from moe_layer.formats.base import chunks, scales_of
 from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.formats.nibbles import join
+from moe_layer.hf.recognising.plans import alternating
 
 _MIXED = "mixed-precision"  # a format that has no decoder
 
@@ -94,11 +95,6 @@ def gpt_oss(packed: Projection) -> dict[str, Tensor]:
     data = torch.cat([Mxfp4().to_plain(packed.select(run)).weight.cpu() for run in chunks(packed.weight)])
     tensors = {"blocks": data.unflatten(-1, (-1, 16)), "scales": scales_of(packed).mT, "bias": packed.bias}
     return {name: alternating(rows, packed.halves) for name, rows in tensors.items() if rows is not None}
-
-
-def alternating(rows: Tensor, halves: int) -> Tensor:
-    """[E, rows, ...] with the gate's rows first, as a model with interleaved experts holds it."""
-    return rows.unflatten(1, (halves, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def gpt_oss_config(dense: Collection[str]) -> dict[str, Any]:
