@@ -30,6 +30,7 @@ PACKS = {
         ],
         ["*"],
     ),
+    "humming": (["humming-kernels==0.1.21.post1"], ["*"]),
 }
 TARGET = ["--python-version", "3.12", "--implementation", "cp", "--only-binary=:all:", "--no-deps"]
 TARGET += [f"--platform=manylinux_2_{n}_x86_64" for n in (28, 27, 24, 17)]
@@ -57,6 +58,15 @@ def blank_other_gpus(library: Path) -> None:
     library.write_bytes(data)
 
 
+def extract(wheel: Path, keep: list[str], tree: Path) -> None:
+    """Unpack the members that match a pattern. Programs stay executable, which zipfile does not see to."""
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            if any(fnmatch.fnmatch(member.filename, pattern) for pattern in keep):
+                path = Path(archive.extract(member, tree))
+                path.chmod(path.stat().st_mode | (member.external_attr >> 16) & 0o111)
+
+
 def pack(name: str, out: Path) -> None:
     """Write `out/<name>.tar.xz`."""
     wheels, keep = PACKS[name]
@@ -66,9 +76,7 @@ def pack(name: str, out: Path) -> None:
         download = [sys.executable, "-m", "pip", "download", "-q", "-d", scratch, *TARGET, *wheels]
         subprocess.run(download, check=True)
         for wheel in Path(scratch).glob("*.whl"):
-            with zipfile.ZipFile(wheel) as archive:
-                names = [n for n in archive.namelist() if any(fnmatch.fnmatch(n, k) for k in keep)]
-                archive.extractall(tree, names)
+            extract(wheel, keep, tree)
         for library in tree.glob("vllm/_moe_C*.so"):
             blank_other_gpus(library)
         target = out.resolve() / f"{name}.tar.xz"
