@@ -127,12 +127,16 @@ class Layer:
 _loaded: dict[Shape, Layer] = {}
 
 
+def unload() -> None:
+    _loaded.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def load(shape: Shape) -> Layer:
     """The shape's layer, kept until another is asked for: the card holds few of the largest."""
     if shape not in _loaded:
-        _loaded.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
+        unload()
         _loaded[shape] = Layer.random(*shape)
     return _loaded[shape]
 

@@ -1,9 +1,12 @@
 """The `layer` mode: whole layers, ours and the peers', on the same cases."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import NamedTuple
+
+import torch
 
 from scripts.benchmark import harness
 from scripts.benchmark.harness import Forward, Layer
@@ -21,7 +24,7 @@ class Implementation(NamedTuple):
     builder: str  # module:function within this package, imported only when it is run
     weight_format: str = "bf16"
     checked: bool = True  # whether its output is the layer's
-    rival: bool = False  # whether it may be a case's best peer
+    rival: bool = False  # whether it may be a case's best peer in its format
     against: str = OURS  # the implementation whose time divides this one's
 
     def build(self, layer: Layer, tokens: int) -> Forward:
@@ -41,16 +44,28 @@ IMPLEMENTATIONS = {
     "vllm": Implementation("peers.vllm:triton_bf16", rival=True),
     "sonic": Implementation("peers.sonic:autotuned", rival=True),
     "cublas-gemms": Implementation("peers.gemms:cublas", checked=False),
-    "vllm-fp8": Implementation("peers.vllm:triton_fp8", "fp8", against="ours-fp8"),
+    "vllm-fp8": Implementation("peers.vllm:triton_fp8", "fp8", rival=True, against="ours-fp8"),
     "deepgemm-fp8-gemms": Implementation("peers.gemms:deepgemm_fp8", "fp8", checked=False, against="ours-fp8"),
-    "marlin-int4": Implementation("peers.vllm:marlin_int4", "int4", checked=False, against="ours-int4"),
+    "marlin-int4": Implementation("peers.vllm:marlin_int4", "int4", checked=False, rival=True, against="ours-int4"),
+    "humming-fp8": Implementation("peers.humming:fp8", "fp8", rival=True, against="ours-fp8"),
+    "humming-int4": Implementation("peers.humming:int4", "int4", rival=True, against="ours-int4"),
+    "humming-mxfp4": Implementation("peers.humming:mxfp4", "mxfp4", rival=True, against="ours-mxfp4"),
+    "humming-nvfp4": Implementation("peers.humming:nvfp4", "nvfp4", rival=True, against="ours-nvfp4"),
 }
 
 
-def _measure(implementation: Implementation, shape: str, tokens: int) -> dict[str, float]:
+def _measure_once(implementation: Implementation, shape: str, tokens: int) -> dict[str, float]:
     layer = harness.load(harness.SHAPES[shape])
     forward = implementation.build(layer, tokens)
     return harness.measure(forward, layer, layer.inputs(tokens), implementation.weight_format, implementation.checked)
+
+
+def _measure(implementation: Implementation, shape: str, tokens: int) -> dict[str, float]:
+    """Other sides' copies of the weights may fill the card. The case then starts again, on a layer without them."""
+    with suppress(torch.OutOfMemoryError):
+        return _measure_once(implementation, shape, tokens)
+    harness.unload()
+    return _measure_once(implementation, shape, tokens)
 
 
 def cases(names: Sequence[str], shapes: Sequence[str], tokens: Sequence[int]) -> list[Case]:

@@ -12,6 +12,8 @@ from scripts.benchmark.sweep import cliffs
 Point = tuple[str, int]  # shape and tokens
 
 MOST_DECODE_TOKENS = 512
+MOST_LATENCY_TOKENS = 4  # up to here, a fixed cost says more than a ratio to the floor
+FLOOR_MARGIN = 1.03
 KEYS = ("mode", "name", "shape", "tokens")
 
 
@@ -35,8 +37,12 @@ def over_floor(row: Row) -> float:
     return row["us"] / row["floor_us"]
 
 
+def beyond_floor(row: Row) -> float:
+    return round(row["us"] - FLOOR_MARGIN * row["floor_us"], 1)
+
+
 def speedups(rows: Sequence[Row]) -> dict[str, dict[Point, float]]:
-    """Each implementation's time over ours in its format in the same run, and under "best peer" the rivals' least."""
+    """Each implementation's time over ours in its format in the same run, and each format's least among the rivals."""
     timed = [row for row in rows if row["mode"] == "layer" and "failed" not in row]
     times = {(row["name"], row["run"], row["shape"], row["tokens"]): row["us"] for row in timed}
 
@@ -44,14 +50,16 @@ def speedups(rows: Sequence[Row]) -> dict[str, dict[Point, float]]:
         return times.get((IMPLEMENTATIONS[row["name"]].against, row["run"], row["shape"], row["tokens"]))
 
     ratios: dict[str, dict[Point, float]] = {}
-    best: dict[Point, float] = {}
+    best: dict[str, dict[Point, float]] = {}
     for row in latest(row for row in timed if ours(row)):
         name, point = row["name"], (row["shape"], row["tokens"])
         if name != OURS and (time := ours(row)):
-            ratio = ratios.setdefault(name, {})[point] = row["us"] / time
+            against = IMPLEMENTATIONS[name].against
+            ratio = ratios.setdefault(f"{name} / {against}", {})[point] = row["us"] / time
             if IMPLEMENTATIONS[name].rival:
-                best[point] = min(ratio, best.get(point, ratio))
-    return ratios | ({"best peer": best} if best else {})
+                least = best.setdefault(f"best peer / {against}", {})
+                least[point] = min(ratio, least.get(point, ratio))
+    return ratios | best
 
 
 def _cell(value: object) -> str:
@@ -96,14 +104,15 @@ def _layer(rows: Sequence[Row]) -> list[str]:
     ):  # ours last: its floor is the one in its ratio
         label = f"*{IMPLEMENTATIONS[row['name']].weight_format} floor*"
         times.setdefault(label, {})[row["shape"], row["tokens"]] = row["floor_us"]
-    against = {name: implementation.against for name, implementation in IMPLEMENTATIONS.items()}
-    ratios = {f"{name} / {against.get(name, OURS)}": values for name, values in speedups(rows).items()}
-    ratios |= {f"{name} / floor": series(timed, name, over_floor) for name in OUR_FORMATS}
+    ratios = speedups(rows) | {f"{name} / floor": series(timed, name, over_floor) for name in OUR_FORMATS}
+    few = [row for row in timed if row["tokens"] <= MOST_LATENCY_TOKENS]
+    fixed = {name: series(few, name, beyond_floor) for name in OUR_FORMATS}
     eager = [row for row in timed if "eager_us" in row]
     walls = {name: series(eager, name, lambda row: row["eager_us"]) for name in names}
     header = ["Ratio", "Cases", "All", f"Decode (T <= {MOST_DECODE_TOKENS})", "Prefill", "Least", "Most"]
     return [
         *_grid("Microseconds a call, in a CUDA graph", times),
+        *_grid(f"Microseconds beyond {FLOOR_MARGIN} times the floor", fixed),
         *_grid("Wall microseconds a call, without a graph", walls),
         *_grid("Ratios of times within a run", ratios),
         *_table("Geometric means", header, [_summary(label, values) for label, values in ratios.items() if values]),

@@ -50,6 +50,14 @@ def _vllm(name: str, sizes: Sizes, tokens: int) -> None:
         IMPLEMENTATIONS[name].build(layer, tokens)
 
 
+def _humming(variant: str, sizes: Sizes, tokens: Sequence[int]) -> None:
+    """One job takes all of a shape's token counts, since Humming's compiler keeps the headers that it has parsed."""
+    from scripts.benchmark.peers import humming
+
+    hidden, intermediate, experts, top_k = sizes
+    humming.precompile(variant, Layer.random(hidden, intermediate, 1, top_k), experts, tokens)
+
+
 def _compile_share(autotuner: Any, share: Share) -> None:
     """For the rest of this process, have an autotuner class run its share of the configs once, and save nothing."""
     prune, (which, count) = autotuner.prune_configs, share
@@ -85,6 +93,8 @@ def jobs(names: Sequence[str], shapes: Sequence[str], tokens: Sequence[int]) -> 
             found += [partial(_ours, sizes, OUR_FORMATS[name]) for sizes in distinct]
         elif name in ("vllm", "vllm-fp8"):
             found += [partial(_vllm, name, *case) for case in grid]
+        elif name.startswith("humming-"):
+            found += [partial(_humming, name.removeprefix("humming-"), sizes, tokens) for sizes in distinct]
         elif name == "sonic":
             for i, case in enumerate(grid):
                 found.append(partial(_sonic, *case, (i, len(grid)), (i % len(tokens), len(tokens))))

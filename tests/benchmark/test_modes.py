@@ -2,10 +2,11 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 
 from scripts.benchmark import harness, model, ours, runner, shared, sweep
 from scripts.benchmark.__main__ import main
-from scripts.benchmark.layer import Implementation
+from scripts.benchmark.layer import Implementation, cases
 
 
 @pytest.fixture
@@ -55,6 +56,25 @@ def test_packed_formats_are_checked_and_have_their_own_floors(tmp_path, monkeypa
     rows = runner.read([out])[1:]
     assert [row["name"] for row in sorted(rows, key=lambda row: -row["floor_us"])] == names
     assert all(row["error"] > 0.02 for row in rows[1:])
+
+
+def test_layer_mode_takes_two_to_four_tokens(tmp_path, capsys, prices):
+    prices["default"] = {2: 300, 3: 400, 4: 500}.get
+    out = tmp_path / "rows.jsonl"
+    assert main(["layer", "ours", "--shapes", "tiny", "--tokens", "2", "3", "4", "--out", str(out)]) == 0
+    assert "| tiny | ours | 300 | 400 | 500 |" in capsys.readouterr().out
+
+
+def test_a_case_that_finds_the_card_full_starts_again_without_other_sides_weights(layer, monkeypatch):
+    def build(self, layer, tokens):
+        if layer.quantized:
+            raise torch.OutOfMemoryError
+        return ours.default(layer, tokens)
+
+    monkeypatch.setattr(Implementation, "build", build)
+    monkeypatch.setitem(layer.quantized, "int4", None)
+    [case] = cases(["ours"], ["tiny"], [1])
+    assert case.measure()["error"] < 0.01
 
 
 def test_our_layer_copies_no_weight(layer):

@@ -22,9 +22,9 @@ ROWS = [
 
 def test_ratios_stay_within_a_run_and_count_only_rivals():
     ratios = report.speedups(ROWS)
-    assert ratios["vllm"] == {("tiny", 1): 2, ("tiny", 4096): 9}
-    assert ratios["sonic"] == {("tiny", 4096): 8}
-    assert ratios["best peer"] == {("tiny", 1): 2, ("tiny", 4096): 8}
+    assert ratios["vllm / ours"] == {("tiny", 1): 2, ("tiny", 4096): 9}
+    assert ratios["sonic / ours"] == {("tiny", 4096): 8}
+    assert ratios["best peer / ours"] == {("tiny", 1): 2, ("tiny", 4096): 8}
 
 
 @pytest.mark.parametrize("best", ["transformers", "vllm", "sonic"])
@@ -38,7 +38,7 @@ def test_the_best_peer_is_the_fastest_rival_even_if_it_beats_us(best):
         "sonic": 50.0,
     }
     rows = [row("1", name, 1, us) for name, us in (times | {best: 8.0}).items()]
-    assert report.speedups(rows)["best peer"] == {("tiny", 1): 0.8}
+    assert report.speedups(rows)["best peer / ours"] == {("tiny", 1): 0.8}
 
 
 def test_a_later_run_replaces_an_earlier_one_whatever_the_files_order():
@@ -49,7 +49,7 @@ def test_a_later_run_replaces_an_earlier_one_whatever_the_files_order():
 
 def test_a_failed_row_is_in_no_ratio():
     rows = [row("1", "ours", 1, 10.0), row("1", "vllm", 1, 20.0), row("1", "sonic", 1, 1.0) | {"failed": "wrong"}]
-    assert report.speedups(rows) == {"vllm": {("tiny", 1): 2}, "best peer": {("tiny", 1): 2}}
+    assert report.speedups(rows) == {"vllm / ours": {("tiny", 1): 2}, "best peer / ours": {("tiny", 1): 2}}
 
 
 def test_means_are_geometric_and_decode_ends_at_512_tokens():
@@ -77,6 +77,44 @@ def test_a_quantised_peer_is_compared_with_our_layer_in_its_format():
     text = report.markdown([*ROWS, *(row("1", name, 1, us) for name, us in times.items())])
     for line in ("marlin-int4 / ours-int4 | 1.25", "vllm-fp8 / ours-fp8 | 1.5", "ours-mxfp4 / ours-int4 | 1.1"):
         assert f"| tiny | {line} |" in text
+
+
+def test_each_format_has_its_own_best_peer_in_each_case():
+    times = {
+        "ours": (100, 100),
+        "vllm": (900, 800),
+        "ours-fp8": (10, 10),
+        "vllm-fp8": (20, 50),
+        "humming-fp8": (30, 40),
+        "deepgemm-fp8-gemms": (1, 1),
+        "ours-int4": (4, 4),
+        "marlin-int4": (6, 28),
+        "humming-int4": (12, 2),
+        "ours-mxfp4": (1, 1),
+        "humming-mxfp4": (5, 6),
+        "ours-nvfp4": (0.5, 0.5),
+        "humming-nvfp4": (3.5, 1.5),
+    }
+    rows = [row("1", name, t, us) for name, pair in times.items() for t, us in zip((1, 4096), pair, strict=True)]
+    assert {label: list(ratios.values()) for label, ratios in report.speedups(rows).items() if "best" in label} == {
+        "best peer / ours": [9, 8],
+        "best peer / ours-fp8": [2, 4],
+        "best peer / ours-int4": [1.5, 0.5],
+        "best peer / ours-mxfp4": [5, 6],
+        "best peer / ours-nvfp4": [7, 3],
+    }
+    assert "| best peer / ours-fp8 | 2 | 2.83 | 2 | 4 | 2 | 4 |" in report.markdown(rows)
+
+
+def test_our_time_beyond_the_floor_is_given_for_up_to_four_tokens():
+    times = {("ours", 1): 110.0, ("ours", 4): 102.0, ("ours", 5): 120.0, ("ours-int4", 4): 111.3, ("vllm", 1): 130.0}
+    text = report.markdown([row("1", *case, us) | {"floor_us": 100.0} for case, us in times.items()])
+    assert text.partition("### Microseconds beyond 1.03 times the floor\n\n")[2].split("\n\n")[0].splitlines() == [
+        "| Shape |  | T=1 | T=4 |",
+        "| --- | --- | --: | --: |",
+        "| tiny | ours | 7 | -1 |",
+        "| tiny | ours-int4 |  | 8.3 |",
+    ]
 
 
 def test_tables_give_the_means_and_the_failures():

@@ -49,3 +49,8 @@ def test_warming_runs_every_job_despite_a_crash(tmp_path):
     jobs = [crash, *(partial((tmp_path / str(i)).touch) for i in range(4))]
     assert warm.run(jobs, workers=2, timeout=600) == 1
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_humming_is_warmed_once_for_each_format_and_size():
+    jobs = warm.jobs(["humming-fp8", "humming-nvfp4"], ["qwen3-30b", "qwen3-30b-skewed"], [1, 512])
+    assert [job.args for job in jobs] == [(variant, (2048, 768, 128, 8), [1, 512]) for variant in ("fp8", "nvfp4")]

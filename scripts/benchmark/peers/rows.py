@@ -1,4 +1,4 @@
-"""The element-wise step between the peers' GEMMs."""
+"""The element-wise steps around the peers' GEMMs."""
 
 import torch
 import triton
@@ -32,3 +32,25 @@ def prepare_rows(x: Tensor, gated: bool, fp8: bool) -> tuple[Tensor, Tensor | No
     total = rows * n // 128
     _rows_kernel[(triton.cdiv(total, 16),)](x, out, scales, n, gated, fp8, 16, total)
     return out, scales
+
+
+@triton.jit
+def _combine_kernel(rows, weights, where, out, H: tl.constexpr, K: tl.constexpr, SORTED: tl.constexpr):  # type: ignore[no-untyped-def]
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    total = tl.zeros([1024], tl.float32)
+    for k in tl.static_range(K):
+        slot = token * K + k
+        row = slot
+        if SORTED:
+            row = tl.load(where + slot).to(tl.int64)
+        total += tl.load(weights + slot) * tl.load(rows + row * H + column, column < H).to(tl.float32)
+    tl.store(out + token * H + column, total.to(out.dtype.element_ty), column < H)
+
+
+def combine(rows: Tensor, weights: Tensor, where: Tensor | None = None) -> Tensor:
+    """Each token's weighted sum of its rows. They lie in the slots' order, unless `where` gives each slot's row."""
+    (tokens, k), hidden = weights.shape, rows.shape[1]
+    out = rows.new_empty(tokens, hidden)
+    _combine_kernel[(tokens, triton.cdiv(hidden, 1024))](rows, weights, where, out, hidden, k, where is not None)
+    return out

@@ -43,10 +43,10 @@ def _load_alone(path: Path, **names: object) -> ModuleType:
 @cache
 def _vllm() -> ModuleType:
     torch.ops.load_library(FOLDER / "vllm/_moe_C_stable_libtorch.abi3.so")
-    align = _load_alone(SOURCES / "moe_align_block_size.py", ops=torch.ops._moe_C)
+    aligning = _load_alone(SOURCES / "moe_align_block_size.py", ops=torch.ops._moe_C)
     return _load_alone(
         SOURCES / "fused_moe.py",
-        moe_align_block_size=align.moe_align_block_size,
+        moe_align_block_size=aligning.moe_align_block_size,
         envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
         current_platform=SimpleNamespace(is_rocm=lambda: False),
         enable_swap_ab=lambda m, n: m < 64 and n >= 64,
@@ -64,6 +64,25 @@ def topk_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return weights, ids
 
 
+def route(layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
+    return topk_softmax(F.linear(x, layer.router), layer.top_k)
+
+
+def align(ids: Tensor, block: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The slots by expert in padded tiles, each tile's expert, and the padded count."""
+    return _vllm().moe_align_block_size(ids, block, experts)
+
+
+def sort(ids: Tensor, order: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Each expert's first row, and each slot's row, with no padding. `order` numbers the slots from 0."""
+    _vllm()
+    offsets = ids.new_empty(experts + 1, dtype=torch.int64)
+    where, *spare = (torch.empty_like(ids) for _ in range(4))
+    room = ids.new_empty(torch.ops._moe_C.moe_permute_sort_workspace_size(ids.numel(), experts), dtype=torch.int8)
+    torch.ops._moe_C.moe_prepare_scatter(ids, order, None, experts, experts, offsets, where, room, *spare)
+    return offsets, where
+
+
 def _sum(rows: Tensor, x: Tensor) -> Tensor:
     out = torch.empty_like(x)
     torch.ops._moe_C.moe_sum(rows.view(len(x), -1, x.shape[1]), out, None, None)
@@ -77,7 +96,7 @@ def _triton_path(layer: Layer, config: dict[str, int], fp8: bool) -> Forward:
     flags = (config, tl.bfloat16, fp8, False, False, False, False, [128, 128] if fp8 else None)
 
     def forward(x: Tensor) -> Tensor:
-        weights, ids = topk_softmax(F.linear(x, layer.router), k)
+        weights, ids = route(layer, x)
         plan = moe._prepare_expert_assignment(ids, config, len(x), k, experts, None, ignore_invalid_experts=True)
         up, out = x.new_empty(len(x), k, 2 * inter), x.new_empty(len(x), k, hidden)
         a, scale = prepare_rows(x, False, True) if fp8 else (x, None)
@@ -121,7 +140,7 @@ def triton_fp8(layer: Layer, tokens: int) -> Forward:
 
 def marlin_int4(layer: Layer, tokens: int) -> Forward:
     """vLLM's Marlin path, groups of 128, on random packed bits: its time is real, its output is not checked."""
-    moe, k = _vllm(), layer.top_k
+    k = layer.top_k
     experts, hidden, inter = layer.down.shape
     block = next((b for b in (8, 16, 32, 48) if tokens * k / experts / b < 0.9), 64)
     locks = layer.down.new_zeros(4 * torch.cuda.get_device_properties().multi_processor_count, dtype=torch.int32)
@@ -144,8 +163,8 @@ def marlin_int4(layer: Layer, tokens: int) -> Forward:
     first, second = packed(2 * inter, hidden), packed(hidden, inter)
 
     def forward(x: Tensor) -> Tensor:
-        weights, ids = topk_softmax(F.linear(x, layer.router), k)
-        routing = (*moe.moe_align_block_size(ids, block, experts), weights)
+        weights, ids = route(layer, x)
+        routing = (*align(ids, block, experts), weights)
         act, _ = prepare_rows(gemm(x, first, routing, k, False), True, False)
         return _sum(gemm(act, second, routing, 1, True), x)
 
