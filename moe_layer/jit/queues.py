@@ -107,15 +107,21 @@ class Recording:
             for places in ([self._STEP] * count, [self._STEP * (2 + i) for i in range(count)])
         )
         self._device, self._launches, self._lock = device, first, threading.Lock()
-        self._patches: list[tuple[Any, int, int, int]] = [
-            (launch.words, at, (after - before) // self._STEP - 1, before - self._STEP)
-            for launch, moved in zip(first, second, strict=True)
-            for at, (before, after) in enumerate(zip(launch.words, moved.words, strict=True))
-            if before != after
-        ]
+        # For each address, the words that follow it, with their offsets from it.
+        self._patches: list[list[tuple[Any, int, int]]] = [[] for _ in range(count)]
+        for launch, moved in zip(first, second, strict=True):
+            for at, (before, after) in enumerate(zip(launch.words, moved.words, strict=True)):
+                if before != after:
+                    self._patches[(after - before) // self._STEP - 1].append((launch.words, at, before - self._STEP))
+        self._patched: Sequence[int] = ()  # the addresses that the words hold, if known
 
     def repeat(self, stream: int, addresses: Sequence[int]) -> None:
         with self._lock:
-            for words, at, which, offset in self._patches:
-                words[at] = addresses[which] + offset
+            if addresses != (old := self._patched):
+                self._patched = ()  # in case of an interrupt
+                for which, address in enumerate(addresses):
+                    if not old or address != old[which]:
+                        for words, at, offset in self._patches[which]:
+                            words[at] = address + offset
+                self._patched = tuple(addresses)
             _start(self._launches, self._device, stream)

@@ -29,8 +29,9 @@ def test_a_recording_repeats_what_launching_afresh_would_pass(monkeypatch):
 
     recording, rng = queues.Recording(0, 3, enqueue), random.Random(0)
     assert not seen
-    for stream in range(20):
-        addresses = [rng.randrange(2**47) * rng.randrange(2) for _ in range(3)]
+    addresses = (0, 0, 0)
+    for stream in range(100):
+        addresses = tuple(rng.choice([0, old, old, rng.randrange(2**47)]) for old in addresses)
         recording.repeat(stream, addresses)
         enqueue(queues.Queue(0, stream), addresses)
         assert len(seen) == 4 and seen[:2] == seen[2:]
