@@ -1,6 +1,6 @@
 """Every private name of torch's that we use. Where one is missing, we take a slow public way or raise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -27,6 +27,7 @@ current_stream: Callable[[int], int] = getattr(
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _transforms = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _tracing = getattr(torch._C, "_get_tracing_state", torch.jit.is_tracing)
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 
 def in_forward_ad() -> bool:
@@ -38,6 +39,16 @@ def is_traced(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return True
     return bool(x.is_meta or _dispatch_modes() or _transforms() or _tracing() or forward_ad._current_level >= 0)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether as many others have these types, shapes, strides, dtypes, devices and `requires_grad`.
+
+    It holds no tensor. It may deny that they do: if one is given twice, or in another mode, such as autocast.
+    """
+    if _guards is None or not hasattr(_guards, "TensorGuards"):
+        return lambda *_: False
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @contextmanager
@@ -89,10 +100,11 @@ def with_buffers(module: nn.Module, changed: dict[str, Tensor]) -> dict[str, Any
     return nn.Module.__getstate__(module) | {"_buffers": module._buffers | changed}
 
 
-def members(module: nn.Module, *names: str) -> list[Any]:
-    """`getattr` for each name, but quick for a parameter."""
-    own = module._parameters
-    return [own[name] if name in own else getattr(module, name) for name in names]
+def member(module: nn.Module, name: str) -> Any:
+    """`getattr`, but quick for a parameter or a buffer."""
+    if name in (own := module._parameters) or name in (own := module._buffers):  # type: ignore[assignment]
+        return own[name]
+    return getattr(module, name)
 
 
 class Stateful(nn.Module):

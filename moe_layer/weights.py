@@ -1,7 +1,7 @@
 """The tensors of one call, as the layer hands them to a backend. None of them is ever copied."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from moe_layer.config import MoEConfig
 from moe_layer.formats import Projection
 
 PROJECTIONS = ("gate_up_proj", "down_proj")  # the names of the routed experts' two in a module
+
+# One of the classes below, or its fields as a plain tuple, which takes a decode call far less time to build.
+Fields = tuple[Any, ...]
 
 
 class RouterWeights(NamedTuple):
@@ -28,6 +31,11 @@ class SharedWeights(NamedTuple):
     down: Tensor  # [H, S]
     up: Tensor | None = None  # [S, H]
     gate: Tensor | None = None  # [1, H]; the output is scaled by sigmoid(x @ gate.T)
+
+
+def expert_weights(fields: Fields) -> ExpertWeights:
+    gate_up, down = fields
+    return ExpertWeights(Projection(*gate_up), Projection(*down))
 
 
 def blank_projections(config: MoEConfig) -> dict[str, Projection]:

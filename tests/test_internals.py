@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import weakref
 from pathlib import Path
 
 import pytest
@@ -86,9 +87,19 @@ def test_a_modules_members():
     module = nn.Sequential(norm := nn.BatchNorm1d(2))
     assert internals.children(module) == {"0": norm}
     assert list(internals.parameters(norm)) == ["weight", "bias"] and "running_mean" in internals.buffers(norm)
-    assert all(a is b for a, b in zip(internals.members(norm, "bias", "eps"), (norm.bias, norm.eps), strict=True))
+    assert all(internals.member(norm, name) is getattr(norm, name) for name in ("bias", "running_mean", "eps"))
     module.compile()
     assert callable(vars(module)[internals.CALL_WRAPPERS[1]])
+
+
+def test_a_guard_tells_any_other_layout_and_holds_no_tensor():
+    tensor = torch.zeros(4, 4)
+    is_alike, held = internals.tensor_guard([X, tensor]), weakref.ref(tensor)
+    assert is_alike(X, tensor) and is_alike(X.clone(), tensor + 1)
+    others = tensor[:3], tensor[None], tensor.T, tensor.view(torch.int32), tensor.to("meta"), tensor.to_sparse(), None
+    assert not any(is_alike(X, other) for other in (*others, tensor.clone().requires_grad_()))
+    del tensor, others
+    assert held() is None
 
 
 def test_the_names_that_tell_a_cpus_products():
@@ -108,10 +119,12 @@ def test_without_other_names_the_public_way_is_taken(monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(torch._C, "_is_any_autocast_enabled")
         patch.delattr(torch._C, "_get_tracing_state")
+        patch.delattr(torch._C, "_dynamo")
         patch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
         module = afresh("torch_internals.py")
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: type("Stream", (), {"cuda_stream": 7 + index}))
     assert module.any_autocast() and not module.is_traced(X) and module.current_stream(1) == 8
+    assert not module.tensor_guard([X])(X)
 
 
 @pytest.mark.parametrize(

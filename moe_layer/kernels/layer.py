@@ -1,13 +1,7 @@
-"""Runs a whole layer, with its router or on given ids.
+"""Runs a whole layer, with its router or on given ids."""
 
-Without a CUDA graph, the host's time is most of a decode step's. A call's checks and launches depend only on where the
-weights lie and on shapes, dtypes and options. So a call of few tokens is remembered, and `repeat` runs one that agrees
-with it in all of those, without checking or planning it again. No tensor and no data is kept.
-"""
-
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +17,11 @@ from moe_layer.kernels.device import device_at
 from moe_layer.kernels.gemms import Addresses, locate_experts, locate_shared
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
 from moe_layer.kernels.memory import current_queue, dense_address, held_address, vector_rows
+from moe_layer.kernels.remembered import Key, Launches, key_of, remember
 from moe_layer.kernels.routing import cublas_logits, own_linear
 from moe_layer.kernels.source import DTYPE_CODES
 from moe_layer.torch_internals import current_stream
 from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
-
-_MOST_CALLS = 4096
-_SETTINGS = {bool, int, Activation, RouterConfig}  # quicker to rule out than by `isinstance`
-_remembered: dict[Hashable, tuple[Recording, int, int]] = {}  # with the scratch's length and the device's index
 
 
 @lru_cache(maxsize=1024)
@@ -57,43 +48,7 @@ def _listed(call: Call, addresses: tuple[int, ...]) -> list[Ready]:
     return Listing(call.device, partial(enqueue, call, *_prepare(call)[:2]), addresses).launches
 
 
-def _key(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Hashable | None:
-    """What identifies a call, if it could be repeated. `inputs` may move between calls; x [..., H] is the first."""
-    x, grad = inputs[0], torch.is_grad_enabled()
-    try:
-        size, hidden = x.numel(), x.shape[-1]
-        if size > planner.STREAM_TOKENS * hidden or x.data_ptr() % 16:
-            return None
-        parts: list[Any] = [size, hidden]
-        for tensor in inputs:
-            if (grad and tensor.requires_grad) or not tensor.is_contiguous():
-                return None
-            parts += tensor is x or tensor.shape, tensor.dtype, tensor.get_device()
-        for value in others:
-            if value is None or type(value) in _SETTINGS or not isinstance(value, Tensor):
-                parts.append(value)
-            elif grad and value.requires_grad:
-                return None
-            else:
-                parts += value.data_ptr(), value.shape, value.stride(), value.dtype
-    except (AttributeError, IndexError, RuntimeError):  # the checks will name what is wrong
-        return None
-    return tuple(parts)
-
-
-def repeat(inputs: tuple[Tensor, ...], others: tuple[Any, ...]) -> Tensor | None:
-    """The result of `experts` or `moe` on arguments that nobody has checked, if such a call is remembered."""
-    known = _remembered and _remembered.get(_key(inputs, others))
-    if not known:
-        return None
-    (recording, size, index), x = known, inputs[0]
-    y, scratch = torch.empty_like(x), x.new_empty(size)
-    given = (inputs[1].data_ptr(), inputs[2].data_ptr()) if len(inputs) > 1 else (0, 0)
-    recording.repeat(current_stream(index), (x.data_ptr(), y.data_ptr(), scratch.data_ptr(), *given))
-    return y
-
-
-def _run(call: Call, x: Tensor, y: Tensor, given: tuple[int, int], key: Callable[[], Hashable] | None) -> None:
+def _run(call: Call, x: Tensor, y: Tensor, given: tuple[int, int], key: Callable[[], Key | None] | None) -> None:
     """`key` gives the one to remember the call by. It is None if the call does more than launch kernels."""
     _, offsets, recording = _prepare(call)
     scratch = x.new_empty(offsets.size // 2)
@@ -104,10 +59,8 @@ def _run(call: Call, x: Tensor, y: Tensor, given: tuple[int, int], key: Callable
             queue.submit(ready)
         return
     recording.repeat(current_stream(call.device), addresses)
-    if key is not None and (found := key()) is not None:
-        if len(_remembered) >= _MOST_CALLS:
-            _remembered.clear()
-        _remembered[found] = recording, len(scratch), call.device
+    if key is not None:
+        remember(key(), Launches(recording, len(scratch), call.device))
 
 
 def _pieces(weights: tuple[Addresses, ...], top_k: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -131,7 +84,7 @@ def experts(
 ) -> Tensor:
     copies: list[Tensor] = []
     located, top_k, y = locate_experts(experts, activation, x.dtype, copies), ids.shape[1], x.new_empty(x.shape)
-    key = partial(_key, (x, ids, weights), (*experts.gate_up, *experts.down, activation))
+    key = partial(key_of, (x, ids, weights), experts, activation)
     for rows, out, chosen, shares in _pieces(
         located, top_k, vector_rows(x), y, ids.contiguous(), slot_weights(weights)
     ):
@@ -156,7 +109,7 @@ def moe(
         located += locate_shared(shared, activation)
         gate = 0 if shared.gate is None else held_address(shared.gate, vector_rows(shared.gate), copies)
     selection_bias, y = dense_address(router.selection_bias, copies), x.new_empty(x.shape)
-    key = partial(_key, (x,), (*router, config, *experts.gate_up, *experts.down, *(shared or ()), activation))
+    key = partial(key_of, (x,), experts, activation, router, config, shared)
     for rows, out in _pieces(located, config.top_k, vector_rows(x), y):
         if linear := own_linear(rows, router, config, batch_invariant, copies):
             routed, given = Routed(config, selection_bias, linear), 0

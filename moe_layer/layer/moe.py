@@ -107,10 +107,10 @@ class MoELayer(nn.Module):
         ):
             return fused.moe(
                 x,
-                router._weights(),
+                router._fields(),
                 router.config.router,
-                experts._weights(),
-                None if shared is None else shared._weights(),
+                experts._fields(),
+                None if shared is None else shared._fields(),
                 experts.activation,
                 batch_invariant=experts.batch_invariant,
                 weight_inputs=experts.config.weight_inputs,

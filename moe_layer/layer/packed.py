@@ -11,8 +11,8 @@ from moe_layer.errors import InputError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device, chunks
 from moe_layer.layer.parts import Experts
-from moe_layer.torch_internals import Stateful, buffers, with_buffers
-from moe_layer.weights import PROJECTIONS, ExpertWeights, blank_projections
+from moe_layer.torch_internals import Stateful, buffers, parameters, with_buffers
+from moe_layer.weights import PROJECTIONS, Fields, blank_projections
 
 # A state dict says, for each expert, which order of the kernels' its data is in. One that does not say has order 1.
 ORDER_KEY, _ORDER = "packed_order", 1
@@ -64,13 +64,13 @@ class PackedBuffers(Stateful):
                 buffers(self)[name] = own.to(given.dtype)
         return None
 
-    def _packed_weights(self, halves: int) -> ExpertWeights:
-        return ExpertWeights(self._projection(_GATE_UP, halves), self._projection(_DOWN, 1))
+    def _packed_fields(self, halves: int) -> Fields:
+        return self._projection(_GATE_UP, halves), self._projection(_DOWN, 1)
 
-    def _projection(self, names: tuple[str, ...], halves: int) -> Projection:
-        own, (data, scales, zeros, global_scales, bias) = buffers(self), names
-        tensors = own[data], own[scales], own.get(zeros), own.get(global_scales), getattr(self, bias, None)
-        return Projection(*tensors, self.format, halves)
+    def _projection(self, names: tuple[str, ...], halves: int) -> Fields:
+        own, biases, (data, scales, zeros, global_scales, name) = buffers(self), parameters(self), names
+        bias = biases[name] if name in biases else getattr(self, name, None)
+        return own[data], own[scales], own.get(zeros), own.get(global_scales), bias, self.format, halves, False
 
 
 class PackedExperts(PackedBuffers, Experts):
@@ -90,8 +90,8 @@ class PackedExperts(PackedBuffers, Experts):
         for name, blank in blank_projections(self.config).items():
             buffers(self).update(self.format.empty(blank, self.dtype, device).named(name))
 
-    def _weights(self) -> ExpertWeights:
-        return self._packed_weights(1 + self.activation.gated)
+    def _fields(self) -> Fields:
+        return self._packed_fields(1 + self.activation.gated)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -12,8 +12,16 @@ from moe_layer.errors import ConfigError
 from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device
 from moe_layer.ops import checks, fused
-from moe_layer.torch_internals import Stateful, members
-from moe_layer.weights import PROJECTIONS, ExpertWeights, RouterWeights, SharedWeights, blank_projections
+from moe_layer.torch_internals import Stateful, member
+from moe_layer.weights import (
+    PROJECTIONS,
+    ExpertWeights,
+    Fields,
+    RouterWeights,
+    SharedWeights,
+    blank_projections,
+    expert_weights,
+)
 
 
 class Part(Stateful):
@@ -95,8 +103,11 @@ class Router(Part):
         if isinstance(bias := state.get(prefix + "selection_bias"), Tensor):
             state[prefix + "selection_bias"] = bias.float()  # for assign=True
 
+    def _fields(self) -> Fields:
+        return member(self, "weight"), member(self, "bias"), member(self, "selection_bias")
+
     def _weights(self) -> RouterWeights:
-        return RouterWeights(*members(self, "weight", "bias", "selection_bias"))
+        return RouterWeights(*self._fields())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x [..., H], int32 ids and fp32 weights [T, k], best first, scale included."""
@@ -122,10 +133,15 @@ class Experts(Part):
         biased = self.config.expert_bias
         return {**shapes, **{f"{name}_bias": shape[:2] if biased else None for name, shape in shapes.items()}}
 
-    def _weights(self) -> ExpertWeights:
-        gate_up, down, first, second = members(self, "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+    def _fields(self) -> Fields:
         halves = 1 + self.activation.gated
-        return ExpertWeights(Projection(gate_up, bias=first, halves=halves), Projection(down, bias=second))
+        return (
+            (member(self, "gate_up_proj"), None, None, None, member(self, "gate_up_proj_bias"), None, halves, False),
+            (member(self, "down_proj"), None, None, None, member(self, "down_proj_bias"), None, 1, False),
+        )
+
+    def _weights(self) -> ExpertWeights:
+        return expert_weights(self._fields())
 
     def _projections(self) -> dict[str, Projection]:
         return dict(zip(PROJECTIONS, self._weights(), strict=True))
@@ -136,7 +152,7 @@ class Experts(Part):
             x,
             ids,
             weights,
-            self._weights(),
+            self._fields(),
             self.activation,
             batch_invariant=self.batch_invariant,
             weight_inputs=self.config.weight_inputs,
@@ -158,9 +174,11 @@ class SharedExpert(Part):
             "gate": (1, hidden) if self.config.shared_gate else None,
         }
 
+    def _fields(self) -> Fields:
+        return member(self, "gate_up_proj"), member(self, "down_proj"), None, member(self, "gate")
+
     def _weights(self) -> SharedWeights:
-        gate_up, down, gate = members(self, "gate_up_proj", "down_proj", "gate")
-        return SharedWeights(gate_up, down, None, gate)
+        return SharedWeights(*self._fields())
 
     def forward(self, x: Tensor) -> Tensor:
         """The output for x [..., H], after the sigmoid gate if there is one."""

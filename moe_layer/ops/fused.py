@@ -10,11 +10,12 @@ from moe_layer import kernels, reference
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.errors import InputError
 from moe_layer.formats import Projection
+from moe_layer.kernels import key_of, repeat
 from moe_layer.ops import checks, stages
 from moe_layer.ops.operator import Operator, empty_like
 from moe_layer.reference import pipeline
 from moe_layer.torch_internals import is_traced
-from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import ExpertWeights, Fields, RouterWeights, SharedWeights, expert_weights
 
 
 def _routing_with_grad(
@@ -111,17 +112,18 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    experts: ExpertWeights,
+    experts: Fields,
     activation: Activation,
     *,
     batch_invariant: bool = False,
     weight_inputs: bool = False,
 ) -> Tensor:
     """The routed experts' weighted sum for x [..., H], given ids and weights [T, k]."""
-    may_repeat, (gate_up, down) = not (weight_inputs or batch_invariant or is_traced(x)), experts
-    if may_repeat and (y := kernels.repeat((x, ids, weights), (*gate_up, *down, activation))) is not None:
+    may_repeat = not (weight_inputs or batch_invariant or is_traced(x))
+    if may_repeat and (y := repeat(key_of((x, ids, weights), experts, activation))) is not None:
         return y
-    tokens = checks.expert_tokens(x, down)
+    experts = expert_weights(experts)
+    tokens = checks.expert_tokens(x, experts.down)
     checks.experts(tokens, experts, activation)
     shape = checks.sizes("ids", ids, "Tk", checks.INDICES, x.device)
     if shape[0] != tokens.shape[0]:
@@ -142,23 +144,23 @@ def shared(x: Tensor, shared: SharedWeights, activation: Activation, *, batch_in
 
 def moe(
     x: Tensor,
-    router: RouterWeights,
+    router: Fields,
     config: RouterConfig,
-    experts: ExpertWeights,
-    shared: SharedWeights | None,
+    experts: Fields,
+    shared: Fields | None,
     activation: Activation,
     *,
     batch_invariant: bool = False,
     weight_inputs: bool = False,
 ) -> Tensor:
     """The whole layer on x [..., H]."""
-    may_repeat, (gate_up, down) = not (weight_inputs or batch_invariant or is_traced(x)), experts
-    others = (*router, config, *gate_up, *down, *(shared or ()), activation)
-    if may_repeat and (y := kernels.repeat((x,), others)) is not None:
+    may_repeat = not (weight_inputs or batch_invariant or is_traced(x))
+    if may_repeat and (y := repeat(key_of((x,), experts, activation, router, config, shared))) is not None:
         return y
-    tokens = checks.expert_tokens(x, down)
+    experts, shared = expert_weights(experts), None if shared is None else SharedWeights(*shared)
+    tokens = checks.expert_tokens(x, experts.down)
     count = checks.experts(tokens, experts, activation)
-    router = checks.router(tokens, router, config)
+    router = checks.router(tokens, RouterWeights(*router), config)
     if router.weight.shape[0] != count:
         raise InputError(f"router.weight {list(router.weight.shape)} does not have a row for each of {count} experts")
     if shared is not None:

@@ -17,6 +17,7 @@ from moe_layer.formats import FORMATS
 from moe_layer.hf.accuracy import cost
 from moe_layer.hf.loading.random_block import random_block
 from moe_layer.ops import fused
+from moe_layer.weights import expert_weights
 from tests.hf import tiny
 from tests.hf.test_in_place import bits, wide
 
@@ -26,7 +27,7 @@ def exchange_two_experts(monkeypatch, entries=("moe", "experts")):
 
     def faulty(real):
         def call(*args, **options):
-            experts = args[3]
+            experts = expert_weights(args[3])
             if experts.down.weight.dtype == torch.float32:  # swap's own probe would see the fault, and not fuse
                 return real(*args, **options)
             order = torch.arange(len(experts.down.weight), device=experts.down.weight.device)
@@ -189,7 +190,8 @@ def plant(monkeypatch, change):
 
     def faulty(real):
         def call(*args, **options):
-            experts = args[3]._replace(down=change(args[3].down)) if args[3].down.format else args[3]
+            experts = expert_weights(args[3])
+            experts = experts._replace(down=change(experts.down)) if experts.down.format else experts
             return real(*args[:3], experts, *args[4:], **options)
 
         return call

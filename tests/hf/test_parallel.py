@@ -12,6 +12,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 from moe_layer.errors import UnsupportedError
 from moe_layer.hf import restore, swap
 from moe_layer.ops import fused
+from moe_layer.weights import expert_weights
 from tests import manual
 from tests.hf import tiny
 from tests.parallel import ranks
@@ -41,7 +42,7 @@ def assert_runs(model, expected, experts=None):
         mock.patch.object(fused, "experts", wraps=fused.experts) as routed,
     ):
         tiny.assert_agree(model(tiny.tokens()).logits, expected)
-    shapes = [tuple(call.args[3].down.shape) for call in whole.call_args_list + routed.call_args_list]
+    shapes = [expert_weights(call.args[3]).down.shape for call in whole.call_args_list + routed.call_args_list]
     assert experts is None or (shapes == [experts] * MOE_LAYERS and not whole.called)
     return shapes
 

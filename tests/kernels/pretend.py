@@ -8,14 +8,14 @@ import torch
 from moe_layer import jit
 from moe_layer.jit import queues
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels import layer, memory, planner
+from moe_layer.kernels import layer, memory, planner, remembered
 from moe_layer.kernels.device import device_at
 
 
 def forget_plans():
     for cached in (planner.plan_tile, layer._plan, layer._prepare, layer._listed):
         cached.cache_clear()
-    layer._remembered.clear()
+    remembered.forget()
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    for module in (layer, memory):
+    for module in (layer, memory, remembered):
         monkeypatch.setattr(module, "current_stream", lambda index: 0)
     monkeypatch.setattr(jit, "build", lambda specs: None)
     monkeypatch.setattr(Kernel, "load", lambda self, device: None)

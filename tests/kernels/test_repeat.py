@@ -4,13 +4,21 @@ Only a launcher remembers calls. So results are checked on a GPU, and what is la
 """
 
 import copy
+import gc
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer import MoEError, quantize
 from moe_layer.formats import FORMATS, Int4
+from moe_layer.jit import queues
+from moe_layer.kernels import remembered
 from moe_layer.ops import checks
 from tests import oracle
 from tests.builders import FULL, HIDDEN, make_layer, make_routing, misaligned, randn, strided, transposed
@@ -48,10 +56,10 @@ def test_a_repeated_call_launches_the_same_on_its_own_tensors(card, repeated, mo
         assert not repeated(call, *old)
         card.launches.clear()
         assert repeated(call, *new)
-        remembered, card.launches = card.launches, []
+        again, card.launches = card.launches, []
         forget_plans()
         assert not repeated(call, *new)
-        assert remembered == card.launches and "moe_stream_gemms" in dict(remembered)
+        assert again == card.launches and "moe_stream_gemms" in dict(again)
 
 
 @pytest.mark.parametrize("format", [None, Int4(group_size=32, zero_points=True)], ids=["dense", "int4"])
@@ -93,6 +101,118 @@ def test_a_call_is_not_repeated_after_any_other_change(repeated):
         tensor = layer.state_dict(keep_vars=True)[name]
         tensor.data = spaced(tensor.data)
         assert not any(repeated(layer, x) for _ in range(3)), name
+
+
+@pytest.fixture
+def guarded(repeated, monkeypatch):
+    """Calls three times, and tells whether the last one was repeated without even being described."""
+
+    def guarded(call, *args):
+        call(*args), call(*args)
+        with monkeypatch.context() as patch:
+            patch.setattr(remembered, "_description", lambda key: None)
+            return repeated(call, *args)
+
+    return guarded
+
+
+def narrowed(tensor):
+    return tensor.as_strided((*tensor.shape[:-1], tensor.shape[-1] - 1), tensor.stride())
+
+
+OTHER_DTYPES = {1: torch.int8, 2: torch.int16, 4: torch.uint32}
+CHANGES_IN_PLACE = {
+    "resized": lambda tensor: setattr(tensor, "data", narrowed(tensor.data)),
+    "set": lambda tensor: tensor.set_(narrowed(tensor.data)),
+    "restrided": lambda tensor: tensor.as_strided_(tensor.shape, (0,) * tensor.ndim),
+    "unsqueezed": lambda tensor: tensor.unsqueeze_(0),
+    "cast": lambda tensor: setattr(tensor, "data", tensor.data.view(OTHER_DTYPES[tensor.itemsize])),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES_IN_PLACE)
+@pytest.mark.parametrize("format", [None, Int4(group_size=32, zero_points=True)], ids=["dense", "int4"])
+def test_a_change_is_seen_that_leaves_a_tensor_where_it_is(guarded, monkeypatch, format, change):
+    layer, x, routing = make_layer("cpu", **FULL), randn(3, HIDDEN, device="cpu"), make_routing(3, "cpu")
+    layer = quantize(layer, format) if format else layer
+    for call, inputs in ((layer, (x,)), (layer.experts, (x, *routing))):
+        for tensor in (*inputs, *call.parameters(), *call.buffers()):
+            assert guarded(call, *inputs)
+            before = tensor.data
+            CHANGES_IN_PLACE[change](tensor)
+            assert tensor.data_ptr() == before.data_ptr()
+            if not (tensor is x and change == "unsqueezed"):
+                with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                    patch.setattr(checks, "expert_tokens", lambda *_: 1 / 0)
+                    call(*inputs)
+            tensor.data = before
+
+
+def test_a_weight_is_seen_that_comes_goes_or_changes_its_role(guarded, repeated):
+    layer, x = make_layer("cpu", intermediate_size=HIDDEN // 2), randn(3, HIDDEN, device="cpu")
+    experts, bias = layer.experts, randn(layer.config.num_experts, HIDDEN, device="cpu")
+    assert guarded(layer, x)
+    experts.down_proj_bias = bias
+    assert not repeated(layer, x) and guarded(layer, x)
+    experts.down_proj_bias, experts.gate_up_proj_bias = None, bias
+    assert not repeated(layer, x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_call_is_repeated_in_any_mode_that_launches_the_same(guarded, repeated, mode):
+    layer, x = make_layer("cpu", **FULL), randn(1, 3, HIDDEN, device="cpu")
+    assert guarded(layer, x)
+    with mode():
+        assert repeated(layer, x) and guarded(layer, x.clone())
+    assert repeated(layer, x)
+
+
+def test_a_guarded_call_is_not_repeated_for_autograd_or_a_tracer(guarded, repeated):
+    layer, x = make_layer("cpu"), randn(3, HIDDEN, device="cpu")
+    assert guarded(layer, x)
+    with FlopCounterMode(display=False):
+        assert not repeated(layer, x)
+    assert guarded(layer, x) and not repeated(layer, misaligned(x))
+    assert not repeated(layer.requires_grad_(), x)
+    with torch.no_grad():
+        assert guarded(layer, x)
+    assert layer(x).requires_grad
+
+
+def test_two_rules_on_the_same_weights_are_both_remembered(card, repeated):
+    layer, x, launches = make_layer("cpu"), randn(3, HIDDEN, device="cpu"), []
+    configs = layer.config, replace(layer.config, router=replace(layer.config.router, top_k=1))
+    for turn in range(6):
+        layer.config = configs[turn % 2]
+        assert repeated(layer, x) == (turn >= 2)
+        launches.append([word for word in card.launches[-1][1] if word < 2**40])  # without the addresses
+    assert launches == launches[:2] * 3 and launches[0] != launches[1]
+
+
+def test_no_tensor_is_kept(guarded):
+    layer, x = make_layer("cpu", **FULL), randn(3, HIDDEN, device="cpu")
+    assert guarded(layer, x)
+    held = [weakref.ref(tensor.untyped_storage()) for tensor in (x, layer(x), *layer.parameters(), *layer.buffers())]
+    del layer, x
+    gc.collect()
+    assert not any(storage() is not None for storage in held)
+
+
+def test_threads_launch_on_their_own_tensors(card, monkeypatch):
+    layer, inputs, launched = make_layer("cpu"), [randn(3, HIDDEN, device="cpu") for _ in range(4)], threading.local()
+
+    def start(launch, stream):
+        time.sleep(0)
+        launched.words.update(launch.words)
+
+    def work(x):
+        for _ in range(100):
+            launched.words = set()
+            assert {layer(x).data_ptr(), x.data_ptr()} <= launched.words
+
+    monkeypatch.setattr(queues._Launch, "start", start)
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        list(pool.map(work, inputs))
 
 
 def spaced(tensor):

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.config import Activation, RouterConfig
-from moe_layer.formats import Projection
 from moe_layer.hf.classes import PICKLED, unpickle
 from moe_layer.hf.recognising import fp8
 from moe_layer.hf.recognising.assumptions import Assumptions
 from moe_layer.layer import PackedBuffers
 from moe_layer.ops import fused
-from moe_layer.torch_internals import members
-from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.torch_internals import member
+from moe_layer.weights import ExpertWeights, Fields, expert_weights
 
 # A module by its place in `named_modules` of its block, and the name of one of its tensors.
 Slot = tuple[int, str]
@@ -95,17 +94,25 @@ def dtype_of(module: Any) -> torch.dtype:
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # save_pretrained leaves a name in the config
 
 
-def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:
+def fields_of(module: Any, plan: ExpertsPlan) -> Fields:
     if isinstance(module, PackedBuffers):
-        return module._packed_weights(plan.halves)
-    gate_up, down = members(module, plan.gate_up, "down_proj")
+        return module._packed_fields(plan.halves)
+    gate_up, down = member(module, plan.gate_up), member(module, "down_proj")
     if down.element_size() == 1 and fp8.is_fp8(module):
         return fp8.weights_of(module, plan.gate_up)
     if plan.transposed:
         gate_up, down = gate_up.mT, down.mT
-    first, second = members(module, plan.gate_up + "_bias", "down_proj_bias") if plan.has_bias else (None, None)
-    gate_up = Projection(gate_up, bias=first, halves=plan.halves, interleaved=plan.interleaved)
-    return ExpertWeights(gate_up, Projection(down, bias=second))
+    first = second = None
+    if plan.has_bias:
+        first, second = member(module, plan.gate_up + "_bias"), member(module, "down_proj_bias")
+    return (
+        (gate_up, None, None, None, first, None, plan.halves, plan.interleaved),
+        (down, None, None, None, second, None, 1, False),
+    )
+
+
+def weights_of(module: Any, plan: ExpertsPlan) -> ExpertWeights:
+    return expert_weights(fields_of(module, plan))
 
 
 def alternating(rows: Tensor, halves: int) -> Tensor:
@@ -114,7 +121,7 @@ def alternating(rows: Tensor, halves: int) -> Tensor:
 
 
 def tensors_at(modules: list[Any], slots: tuple[Slot | None, ...]) -> list[Any]:
-    return [None if slot is None else members(modules[slot[0]], slot[1])[0] for slot in slots]
+    return [None if slot is None else member(modules[slot[0]], slot[1]) for slot in slots]
 
 
 def run(x: Tensor, modules: list[Any], plan: BlockPlan) -> Tensor:
@@ -124,10 +131,10 @@ def run(x: Tensor, modules: list[Any], plan: BlockPlan) -> Tensor:
     experts_plan = plan.experts_plan
     return fused.moe(
         x,
-        RouterWeights(weight, bias, selection_bias),
+        (weight, bias, selection_bias),
         plan.config,
-        weights_of(modules[plan.experts], experts_plan),
-        None if plan.shared is None else SharedWeights(*tensors_at(modules, plan.shared)),
+        fields_of(modules[plan.experts], experts_plan),
+        None if plan.shared is None else tuple(tensors_at(modules, plan.shared)),
         plan.activation,
         batch_invariant=experts_plan.batch_invariant,
         weight_inputs=experts_plan.weight_inputs,

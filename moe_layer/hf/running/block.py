@@ -14,7 +14,7 @@ from moe_layer.hf.recognising.plans import BlockPlan, dtype_of, is_experts, run
 from moe_layer.hf.running import experts as routed
 from moe_layer.hf.transformers_internals import implementation_of, is_recorder, records_routing, sharding_cells
 from moe_layer.layer import PackedBuffers
-from moe_layer.torch_internals import has_forward_hooks, has_global_hooks, has_hooks, members
+from moe_layer.torch_internals import has_forward_hooks, has_global_hooks, has_hooks, member
 
 
 def _skippable_modules(block: Any, plan: BlockPlan, assumptions: Assumptions) -> list[Any] | None:
@@ -78,7 +78,7 @@ class Block(Swapped, pickled_as="block"):
 
 def _is_ours(experts: Any, plan: BlockPlan, x: Tensor) -> bool:
     """False once `set_experts_implementation` has chosen another, and where autocast has changed the input's dtype."""
-    dtype = members(experts, "down_proj")[0].dtype
+    dtype = member(experts, "down_proj").dtype
     if x.dtype != dtype and (dtype.itemsize > 1 or x.dtype != dtype_of(experts)):
         return False
     return plan.experts_plan.weight_inputs or implementation_of(experts.config) == routed.IMPLEMENTATION
