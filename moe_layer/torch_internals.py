@@ -28,6 +28,7 @@ _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _transforms = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _tracing = getattr(torch._C, "_get_tracing_state", torch.jit.is_tracing)
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_current_gpu = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def in_forward_ad() -> bool:
@@ -49,6 +50,26 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     if _guards is None or not hasattr(_guards, "TensorGuards"):
         return lambda *_: False
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(like: Tensor, length: int) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Makes `empty_like(x)` and `x.new_empty(length)`, for any x with the layout of `like`, which it does not hold."""
+
+    def public(x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(x), x.new_empty(length)
+
+    # Inductor's way skips the dispatcher, but knows only the current device.
+    empty = getattr(_guards, "_empty_strided_cuda", None)
+    if empty is None or _current_gpu is None or like.device.type != "cuda":
+        return public
+    shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.get_device()
+
+    def quick(x: Tensor) -> tuple[Tensor, Tensor]:
+        if _current_gpu() != device:
+            return public(x)
+        return empty(shape, strides, dtype), empty((length,), (1,), dtype)
+
+    return quick
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +101,25 @@ def test_a_guard_tells_any_other_layout_and_holds_no_tensor():
     assert not any(is_alike(X, other) for other in (*others, tensor.clone().requires_grad_()))
     del tensor, others
     assert held() is None
+
+
+@pytest.mark.parametrize("current", [True, False], ids=["current device", "another"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_allocator_makes_what_torch_would(device, monkeypatch, mode, current):
+    x = torch.ones(1, 3, 8, dtype=torch.float16, device=device)
+    if not current:
+        monkeypatch.setattr(internals, "_current_gpu", lambda: x.get_device() + 1)
+    with mode():
+        made, expected = internals.allocator(x, 5)(x), (torch.empty_like(x), x.new_empty(5))
+    seen = [(t.shape, t.stride(), t.dtype, t.device, t.is_inference()) for t in (*made, *expected)]
+    assert seen[:2] == seen[2:]
+
+
+@pytest.mark.gpu
+def test_an_allocator_skips_the_dispatcher():
+    x = torch.ones(2, device="cuda")
+    with mock.patch.object(torch, "empty_like", side_effect=AssertionError):
+        internals.allocator(x, 5)(x)
 
 
 def test_the_names_that_tell_a_cpus_products():

@@ -17,7 +17,7 @@ from torch import Tensor
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.jit.queues import Recording
 from moe_layer.kernels import planner
-from moe_layer.torch_internals import current_stream, tensor_guard
+from moe_layer.torch_internals import allocator, current_stream, tensor_guard
 from moe_layer.weights import Fields
 
 _MOST_CALLS = 4096
@@ -35,7 +35,9 @@ class _Last(NamedTuple):
     settings: Hashable
     are_alike: Callable[..., bool]
     requires_grad: bool
-    launches: Launches
+    allocate: Callable[[Tensor], tuple[Tensor, Tensor]]  # the result and the scratch
+    recording: Recording
+    device: int
 
 
 # A call's inputs; its weights; x's size and the weights' addresses, with None for an absent one; and its settings.
@@ -108,8 +110,9 @@ def _look_up(key: Key) -> _Last | None:
     inputs, weights, places, settings = key
     if not _described or (launches := _described.get(_description(key))) is None:
         return None
-    tensors = (*inputs, *weights)
-    last = _Last(settings, tensor_guard(tensors), any(tensor.requires_grad for tensor in tensors), launches)
+    tensors, (recording, scratch, device) = (*inputs, *weights), launches
+    requires_grad = any(tensor.requires_grad for tensor in tensors)
+    last = _Last(settings, tensor_guard(tensors), requires_grad, allocator(inputs[0], scratch), recording, device)
     _keep(_last, places, last)
     return last
 
@@ -122,10 +125,12 @@ def repeat(key: Key | None) -> Tensor | None:
     last = _last.get(places)
     if last is None or last.settings != settings or not last.are_alike(*inputs, *weights):
         last = _look_up(key)
-    if last is None or (last.requires_grad and torch.is_grad_enabled()) or (start := inputs[0].data_ptr()) % 16:
+        if last is None:
+            return None
+    (_, _, requires_grad, allocate, recording, device), x = last, inputs[0]
+    if (requires_grad and torch.is_grad_enabled()) or (start := x.data_ptr()) % 16:
         return None
-    (recording, size, device), x = last.launches, inputs[0]
-    y, scratch = torch.empty_like(x), x.new_empty(size)
+    y, scratch = allocate(x)
     ids, shares = (inputs[1].data_ptr(), inputs[2].data_ptr()) if len(inputs) > 1 else (0, 0)
     recording.repeat(current_stream(device), (start, y.data_ptr(), scratch.data_ptr(), ids, shares))
     return y
