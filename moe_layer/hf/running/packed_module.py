@@ -33,8 +33,8 @@ def install(model: nn.Module, path: str, experts: ExpertWeights, dtype: torch.dt
     buffers(module).clear()
     for name, projection in zip(PROJECTIONS, experts, strict=True):
         buffers(module).update(projection._replace(bias=None).named(name))
-        if projection.bias is not None:
-            parameters(module)[f"{name}_bias"] = nn.Parameter(projection.bias, requires_grad=False)
+        bias = None if projection.bias is None else nn.Parameter(projection.bias, requires_grad=False)
+        setattr(module, f"{name}_bias", bias)  # None is read faster than a missing attribute
     vars(module).update(format=experts.down.format, _dtype=dtype)
     set_class(module, PackedModule)
     extend_models()
