@@ -31,6 +31,13 @@ MOE_DEVICE void copy_async(u32 to, const void* from, bool exists) {
 #undef MOE_COPY_ASYNC
 }
 
+// Asks for some bytes to come into L2, where the card can.
+MOE_DEVICE void prefetch_bytes(const void* from, int bytes) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // base + index * stride. Written in C++, a loop's 64-bit products are hoisted out of it, and spill.
 MOE_DEVICE const char* indexed(const void* base, u32 index, u32 stride) {
   const char* address;

@@ -31,8 +31,7 @@ struct Counters {
   int size;
 
   MOE_DEVICE void clear() const {
-    if (blockIdx.x != 0) return;
-    for (int i = threadIdx.x; i < size; i += blockDim.x) data[i] = 0;
+    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < size; i += i64(gridDim.x) * blockDim.x) data[i] = 0;
   }
 };
 

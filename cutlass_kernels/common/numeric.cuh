@@ -28,6 +28,15 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 
 MOE_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
+// Divides in one multiplication, as long as a dividend times `value` is below 2^31.
+struct alignas(8) Divisor {
+  u32 value, inverse;
+
+  static MOE_DEVICE Divisor of(u32 value) { return {value, 0x7fffffff / max(value, 1u) + 1}; }
+  MOE_DEVICE u32 quotient(u32 dividend) const { return __umulhi(2 * dividend, inverse); }
+  MOE_DEVICE u32 remainder(u32 dividend) const { return dividend - quotient(dividend) * value; }
+};
+
 MOE_DEVICE float load_float(const void* data, i64 index, Dtype dtype) {
   if (dtype == Dtype::kFloat32) return static_cast<const float*>(data)[index];
   const unsigned short bits = static_cast<const unsigned short*>(data)[index];

@@ -6,6 +6,7 @@
 //   kPlanes              the tensors beside the data: scales, zero points, global scales
 //   fetch<...>(...)      reads a lane's part of one slab of a block from shared memory, which
 //   expand<Element>(...) turns into the MMA's A fragments
+//   scale(...)           without kScalesSums, the scale that `expand<Element, false>` leaves out of a matrix
 //   Scales<kDepth>       a block's part of the planes in a stage of kDepth, which
 //   load_scales(...)     copies with cp.async, in the whole weight warp
 //   sum_scale(...)       with kScalesSums, where the value lies whose
@@ -28,6 +29,12 @@ struct BlockPlace {
   int depth;
 };
 
+// The strip kernel's warps each load 16 rows of a block: a pair of lanes takes a group, and a lane eight rows.
+struct StripPlace {
+  i64 index;  // of this lane's values in a plane
+  int rest;   // of the depth, from the stage's start
+};
+
 // The values of a block's rows in each of a stage's groups, from a plane [experts, depth / kGroup, rows].
 template <class T, int kGroup, int kDepth>
 struct alignas(16) GroupValues {
@@ -44,6 +51,13 @@ struct alignas(16) GroupValues {
       copy_async<8 * sizeof(T)>(shared_address(values) + (first * kBlockRows + lane_index() * 8) * sizeof(T),
                                 indexed(from, group, rows * sizeof(T)), group < groups && row < gemm.columns);
     }
+  }
+
+  MOE_DEVICE void load(const void* plane, const Gemm&, const StripPlace& place) {
+    const int group = lane_index() / 2, row = threadIdx.x / 32 % 4 * 16 + lane_index() % 2 * 8;
+    if (group >= kGroups) return;
+    copy_async<8 * sizeof(T)>(shared_address(&values[group][row]), static_cast<const T*>(plane) + place.index,
+                              group * kGroup < place.rest);
   }
 
   // For matrix m of `load_fragment` in a slab of 4-bit values, or for half m / 2 of one of 8-bit values. Matrices of

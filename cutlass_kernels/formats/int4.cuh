@@ -16,8 +16,8 @@ struct Int4 {
     GroupValues<unsigned char, kGroup, kZeroPoints ? kDepth : 1> zeros;
   };
 
-  template <int kDepth>
-  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
+  template <int kDepth, class Place>
+  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const Place& place) {
     to.scales.load(gemm.scales, gemm, place);
     if constexpr (kZeroPoints) to.zeros.load(gemm.zeros, gemm, place);
   }
@@ -39,7 +39,9 @@ struct Int4 {
     return fetched;
   }
 
-  template <class Element>
+  static MOE_DEVICE float scale(const Fetched& fetched, int m) { return float(fetched.scales[m]); }
+
+  template <class Element, bool kScaled = true>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
     // 128 in bf16, or 1024 in fp16: the last place is worth 1, so a nibble in the low bits adds its value.
     constexpr u32 kBase = kIsBf16<Element> ? 0x43004300 : 0x64006400;
@@ -51,7 +53,7 @@ struct Int4 {
       for (int p = 0; p < 4; ++p) {
         const u32 q = masked_xor(fetched.words[m] >> 4 * p, 0x000f000f, kBase);
         const auto centred = __hsub2(bit_cast<Pair<Element>>(q), bit_cast<Pair<Element>>(zero));
-        fragment_of(fragments, m, p) = bit_cast<u32>(__hmul2(centred, scale));
+        fragment_of(fragments, m, p) = bit_cast<u32>(kScaled ? __hmul2(centred, scale) : centred);
       }
     }
   }

@@ -14,8 +14,8 @@ struct Int8 : ScalesByRow {
   template <int kDepth>
   using Scales = GroupValues<Scale, kGroup, kDepth>;
 
-  template <int kDepth>
-  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
+  template <int kDepth, class Place>
+  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const Place& place) {
     to.load(gemm.scales, gemm, place);
   }
 
@@ -52,13 +52,15 @@ struct Int8 : ScalesByRow {
     }
   }
 
-  template <class Element>
+  static MOE_DEVICE float scale(const Fetched& fetched, int m) { return float(fetched.scales[m]); }
+
+  template <class Element, bool kScaled = true>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int half = i / 8, m = i / 2 % 4, p = i % 2;
       Pair<Element> values = widen<Element>(fetched.words[half][m] >> 8 * p);
-      if constexpr (kGroup > 0) values = __hmul2(values, both<Element>(fetched.scales[2 * half + m % 2]));
+      if constexpr (kGroup > 0 && kScaled) values = __hmul2(values, both<Element>(fetched.scales[2 * half + m % 2]));
       fragments[2 * half + m / 2][2 * p + m % 2] = bit_cast<u32>(values);
     }
   }

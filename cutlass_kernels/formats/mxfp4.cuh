@@ -17,8 +17,8 @@ struct E2m1 {
   template <int kDepth>
   using Scales = GroupValues<Scale, 32, kDepth>;
 
-  template <int kDepth>
-  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const BlockPlace& place) {
+  template <int kDepth, class Place>
+  static MOE_DEVICE void load_scales(Scales<kDepth>& to, const Gemm& gemm, const Place& place) {
     to.load(gemm.scales, gemm, place);
   }
 
@@ -45,7 +45,9 @@ struct Mxfp4 : E2m1<unsigned char> {
   static constexpr int kPlanes = 1;
   static constexpr bool kScalesSums = false;
 
-  template <class Element>
+  static MOE_DEVICE float scale(const Fetched& fetched, int m) { return __uint_as_float(fetched.scales[m] << 23); }
+
+  template <class Element, bool kScaled = true>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
     using Two = Pair<bf16>;
 #pragma unroll
@@ -53,7 +55,7 @@ struct Mxfp4 : E2m1<unsigned char> {
       // Together, 2^126 and the scale could overflow.
       const Two value = __hmul2(pair(fetched.words[i / 4], i % 4), bit_cast<Two>(0x7e807e80));
       const Two scale = bit_cast<Two>(fetched.scales[i / 4] * 0x00800080);
-      fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(__hmul2(value, scale));
+      fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(kScaled ? __hmul2(value, scale) : value);
     }
   }
 };

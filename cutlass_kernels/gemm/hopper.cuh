@@ -19,18 +19,15 @@ MOE_DEVICE void prefetch_map(const TensorMap& map) {
   cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
 }
 
-MOE_DEVICE void prefetch_bytes(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // Three warpgroups start with 168 registers a thread; the producers give up what wide accumulators need. With any
 // fewer, ptxas passes all of the gather's addresses through one register, and each copy waits for the one before.
 template <class C>
 MOE_DEVICE void divide_registers(bool producer) {
   constexpr int kProducer = C::Format::kPlanes == 0 ? 72 : 56;
-  if constexpr (C::kConsumers > 1 && C::kTokens > 64) {
+  constexpr int kGroups = 1 + C::kConsumers, kEach = 512 / kGroups / 8 * 8;
+  if constexpr (C::kConsumers > 1 && C::kTokens > (C::kConsumers == 2 ? 64 : 16)) {
     producer ? cutlass::arch::warpgroup_reg_dealloc<kProducer>()
-             : cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducer) / 2>();
+             : cutlass::arch::warpgroup_reg_alloc<(kGroups * kEach - kProducer) / C::kConsumers / 8 * 8>();
   }
 }
 

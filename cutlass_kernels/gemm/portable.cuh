@@ -2,15 +2,13 @@
 // shared memory and in the accumulators, so everything else serves both.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
+#include "common/mma.cuh"
 #include "gemm/accumulators.cuh"
 #include "gemm/pipeline.cuh"
 
 namespace moe {
 
 MOE_DEVICE void prefetch_map(const TensorMap&) {}
-MOE_DEVICE void prefetch_bytes(const void*, int) {}
 
 template <class C>
 MOE_DEVICE void divide_registers(bool) {}
@@ -40,22 +38,13 @@ template <class Place>
 MOE_DEVICE void store_transposed(u32 first, u32 second, Place place) {
 #pragma unroll
   for (int m = 0; m < 2; ++m) {
-    u32 moved;
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(moved) : "r"(m ? second : first));
-    reinterpret_cast<u32*>(place(m, lane_index() / 4))[lane_index() % 4] = moved;
+    reinterpret_cast<u32*>(place(m, lane_index() / 4))[lane_index() % 4] = transposed(m ? second : first);
   }
 }
 
 template <class C, int kWidth>
 struct Products {
   using Sums = Accumulators<C::kTokens>;
-
-  template <class Element>
-  static MOE_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-    using Mma =
-        cute::conditional_t<kIsBf16<Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
-    Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b0, b1, d[0], d[1], d[2], d[3]);
-  }
 
   // Half of the slab of eight tokens.
   static MOE_DEVICE void load_tokens(u32 (&to)[4], u32 tokens, int octet, int half) {
@@ -78,21 +67,15 @@ struct Products {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const int k = j / 2, block = j % 2;
-          mma<typename C::Element>(sums.blocks[block] + 4 * octet, fragments[block][2 * half + k], b[2 * k],
+          mma_sync<typename C::Element>(sums.blocks[block] + 4 * octet, fragments[block][2 * half + k], b[2 * k],
                                    b[2 * k + 1]);
         }
       }
     }
   }
 
-  // The odd or the even bytes of a word, as fp16 values 256 times too small. It is exact, subnormals too.
-  static MOE_DEVICE u32 widen(u32 word, bool odd) {
-    if (!odd) word <<= 8;
-    return (word & 0x80008000) | (word >> 1 & 0x3f803f80);
-  }
-
   // A word's four values are not in the MMA's order, but they are in the same one for both operands.
-  static constexpr float kFp8Scale = 65536.0f;
+  static constexpr float kFp8Scale = kWidenedE4m3Scale;
   template <class Meanwhile>
   static MOE_DEVICE void multiply_fp8(float (&product)[kWidth / 2], u32 weights, u32 tokens, Meanwhile meanwhile) {
 #pragma unroll
@@ -104,13 +87,13 @@ struct Products {
       load_fragment<kSlabRowBytes>(words[0], weights, 64 * half);
       load_fragment<kSlabRowBytes>(words[1], weights, 64 * half + 32);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = widen(words[i / 8][i / 4 % 2 * 2 + i % 2], i / 2 % 2);
+      for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = widen_e4m3(words[i / 8][i / 4 % 2 * 2 + i % 2], i / 2 % 2);
 #pragma unroll
       for (int octet = 0; octet < kWidth / 8; ++octet) {
         u32 b[4];
         load_tokens(b, tokens, octet, half);
 #pragma unroll
-        for (int k = 0; k < 4; ++k) mma<fp16>(product + 4 * octet, fragments[k], widen(b[k], false), widen(b[k], true));
+        for (int k = 0; k < 4; ++k) mma_sync<fp16>(product + 4 * octet, fragments[k], widen_e4m3(b[k], false), widen_e4m3(b[k], true));
       }
     }
     meanwhile();

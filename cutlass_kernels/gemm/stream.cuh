@@ -16,20 +16,10 @@
 #include "common/grid.cuh"
 #include "gemm/roles.cuh"
 #include "routing/block_dispatch.cuh"
+#include "routing/head_start.cuh"
 #include "routing/rule.cuh"
 
 namespace moe {
-
-// Routing and dispatch take some microseconds. Meanwhile the gate/up weights of the first slots' experts come into L2.
-struct HeadStart {
-  const char* weights;
-  i64 expert_stride;
-  int slots, bytes;  // of each slot, in each block
-
-  MOE_DEVICE void prefetch(int slot, int expert) const {
-    if (slot < slots) prefetch_bytes(weights + expert * expert_stride + i64(blockIdx.x) * bytes, bytes);
-  }
-};
 
 // C also holds kMaxSlots and Router: a rule's constants, or void when the ids are given.
 template <class C>

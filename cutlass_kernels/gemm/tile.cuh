@@ -25,10 +25,12 @@ struct TileGemm {
     const int* offsets;  // [experts + 1], or null for one expert with all rows
     const int* sources;  // with kGather: each row's place in gemm.input, or null for its own
     int* claimed;        // starts at zero
+    const char* head;    // the first weights, of which each block asks L2 for `head_bytes` before it waits
     int experts, rows;
     int tile_rows;  // the most that a block takes: a multiple of kTokenStep, up to kTokens
     int band;       // row tiles in a band
     int sweeps;
+    int head_bytes;
     int zero_rest;  // whether to clear the rows that belong to no expert
   };
 
@@ -181,6 +183,7 @@ struct TileGemm {
       prefetch_map(args.gemm.weight[1]);
       if constexpr (!C::kGather) prefetch_map(args.tokens);
     }
+    if (threadIdx.x == 64 && args.head_bytes) prefetch_bytes(args.head + blockIdx.x * args.head_bytes, args.head_bytes);
     __syncwarp();
     C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
     wait_for_previous_kernel();

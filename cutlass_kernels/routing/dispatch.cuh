@@ -1,8 +1,8 @@
 // ids [slots] -> offsets [experts + 1], and the stable order of the slots by expert in both directions.
 //
-// A counting sort. Each block owns a run of slots, and each of its warps a run of those. With more than one block, a
-// first launch (`count_only`) writes each block's histogram, and the second starts by summing them. No block waits for
-// another. Ids outside [0, experts) get no row.
+// A counting sort. Each block owns a run of slots, and each of its warps a run of those. A block must know how many
+// slots each expert has, in all and before its own. It counts few slots itself. For many, a first launch (`count_only`)
+// writes each block's histogram, and the second starts by summing them. No block waits for another. Ids outside [0, experts) get no row.
 #pragma once
 
 #include "common/grid.cuh"
@@ -14,7 +14,7 @@ template <class>
 struct Dispatch {
   struct Args {
     const void* ids;
-    int* block_counts;  // [blocks, experts]
+    int* block_counts;  // [blocks, experts], or null if each block counts all slots
     int* offsets;
     int* sources;  // [slots]: each row's slot / divisor, and -1 past the last row
     int* rows;     // [slots]: each slot's row, or -1
@@ -54,6 +54,28 @@ struct Dispatch {
     }
   }
 
+  static MOE_DEVICE void count_all(const Args& args, int* totals, int* starts) {
+    constexpr int kAtOnce = 8;
+    const int first = blockIdx.x * (blockDim.x / 32) * args.slots_per_warp;
+    for (int start = threadIdx.x; start < args.slots; start += kAtOnce * blockDim.x) {
+      int experts[kAtOnce];
+      const auto load_as = [&](Dtype known) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int slot = start + i * blockDim.x;
+          experts[i] = load_index(args.ids, min(slot, args.slots - 1), known, slot < args.slots ? args.experts : 0);
+        }
+      };
+      args.ids_dtype == Dtype::kInt64 ? load_as(Dtype::kInt64) : load_as(Dtype::kInt32);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (experts[i] < 0) continue;
+        atomicAdd(&totals[experts[i]], 1);
+        if (start + i * blockDim.x < first) atomicAdd(&starts[experts[i]], 1);
+      }
+    }
+  }
+
   static MOE_DEVICE void run(const Args& args) {
     extern __shared__ int tables[];  // [2 + warps, experts]
     __shared__ int warp_sums[32];
@@ -75,7 +97,7 @@ struct Dispatch {
       for (int e = threadIdx.x; e < experts; e += blockDim.x) args.block_counts[blockIdx.x * experts + e] = totals[e];
       return;
     }
-    if (gridDim.x > 1) sum_blocks(args, totals, starts);
+    if (gridDim.x > 1) args.block_counts ? sum_blocks(args, totals, starts) : count_all(args, totals, starts);
     args.counters.clear();
     __syncthreads();
 

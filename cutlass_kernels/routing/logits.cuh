@@ -6,20 +6,17 @@
 // the grid.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "common/grid.cuh"
 #include "common/lanes.cuh"
+#include "common/mma.cuh"
 
 namespace moe {
 
 template <class C>
 struct Logits {
   using Element = typename C::Element;
-  using Mma =
-      cute::conditional_t<kIsBf16<Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
   static constexpr int kWarps = C::kThreads / 32;
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = C::kInFlight;
 
   struct Args {
     const Element* x;
@@ -71,10 +68,8 @@ struct Logits {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        Mma::fma(d[0], d[1], d[2], d[3], low[i].x, high[i].x, low[i].y, high[i].y, w[i].x, w[i].y, d[0], d[1], d[2],
-                 d[3]);
-        Mma::fma(d[0], d[1], d[2], d[3], low[i].z, high[i].z, low[i].w, high[i].w, w[i].z, w[i].w, d[0], d[1], d[2],
-                 d[3]);
+        mma_sync<Element>(d, {low[i].x, high[i].x, low[i].y, high[i].y}, w[i].x, w[i].y);
+        mma_sync<Element>(d, {low[i].z, high[i].z, low[i].w, high[i].w}, w[i].z, w[i].w);
       }
     }
 #pragma unroll

@@ -11,6 +11,7 @@ from moe_layer.jit.launch import Kernel
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import Device, device_at
 from moe_layer.kernels.memory import ceil_div, current_queue
+from moe_layer.kernels.planner import X
 from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, define
 
 # Each block reads every block's histogram, so more blocks soon cost more than they save.
@@ -29,11 +30,14 @@ def dispatch_kernel(device: Device) -> Kernel:
     return define("Dispatch", "routing/dispatch.cuh", device.arch, _ARGS, {}, threads=1024, shared_bytes=_TABLE_BYTES)
 
 
-def launch_dispatch(queue: Queue, slots: int, experts: int, **fields: Any) -> None:
+def launch_dispatch(queue: Queue, slots: int, experts: int, block_counts: int, **fields: Any) -> None:
     """`fields` are the kernel's other arguments. `block_counts` has room for [MAX_BLOCKS, experts]."""
-    warps = min(32, _TABLE_BYTES // (4 * experts) - 2, ceil_div(max(slots, experts), 32))
-    blocks = 1 if slots <= warps * _SINGLE_BLOCK_SLOTS_PER_WARP else min(MAX_BLOCKS, ceil_div(slots, 32 * warps))
-    for count_only in (True, False) if blocks > 1 else (False,):
+    few = slots <= X.get("few", 4096)
+    warps = min(X.get("warps", 32) if few else 32, _TABLE_BYTES // (4 * experts) - 2, ceil_div(max(slots, experts), 32))
+    blocks = max(1, min(MAX_BLOCKS, ceil_div(slots, 32 * warps)))
+    if few and "warps" not in X: blocks = 1
+    fields["block_counts"] = 0 if few else block_counts
+    for count_only in (False,) if few else (True, False):
         queue.launch(
             dispatch_kernel(device_at(queue.device)), blocks,
             threads=32 * warps, shared_bytes=4 * experts * (1 if count_only else 2 + warps), count_only=count_only,

@@ -21,6 +21,7 @@ from moe_layer.weights import ExpertWeights, SharedWeights
 
 BLOCK_ROWS = SLAB_DEPTH = 64
 SLAB_ROW_BYTES = 128
+PLAIN = 0  # in place of a number of slabs, for tensor maps that are plain on every card
 
 _PLAIN_MAP = Struct(("P", "data"), ("q", "expert_stride"), ("i", "row_stride bytes rows"))
 TENSOR_MAP = Struct((_PLAIN_MAP, "plain"), ("96s", "rest?"), alignment=64)  # with TMA, 128 opaque bytes
@@ -30,8 +31,8 @@ GEMM = Struct(
     ("I", "in_stride"),
     ("i", "in_rows columns depth op"),
 )
-_ACTIVATION = Struct(("f", "limit? slope?"))
-TUNING = Struct(("Q", "weight_policy"), (_ACTIVATION, "activation"))
+ACTIVATION = Struct(("f", "limit? slope?"))
+TUNING = Struct(("Q", "weight_policy"), (ACTIVATION, "activation"))
 
 
 class Op(NamedTuple):
@@ -61,9 +62,12 @@ class Gemm(NamedTuple):
     packing: Packing = DENSE
 
 
+def activation_args(activation: Activation) -> bytes:
+    return ACTIVATION.pack(limit=activation.limit or 0.0, slope=activation.slope or 0.0)
+
+
 def tuning(weight_policy: int, activation: Activation | None) -> bytes:
-    values = {} if activation is None else {"limit": activation.limit or 0.0, "slope": activation.slope or 0.0}
-    return TUNING.pack(weight_policy=weight_policy, activation=_ACTIVATION.pack(**values))
+    return TUNING.pack(weight_policy=weight_policy, activation=activation_args(activation) if activation else b"")
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +150,7 @@ def _locate(
                 "the GEMM kernels need weights with one inner stride of 1, and their start and other strides on "
                 f"16-byte boundaries; these have strides {strides} and start {start % 16} bytes past one"
             )
-        if not hopper:
+        if not (hopper and box_bytes):
             plain = _PLAIN_MAP.pack(
                 data=start, expert_stride=steps[1], row_stride=steps[0], bytes=sizes[0], rows=sizes[1]
             )
@@ -159,7 +163,7 @@ def _locate(
         halves = (place, up or (start + item * columns * strides[-2], strides))
         return b"".join(describe(*half, columns, box_bytes) for half in halves)
 
-    boxes = {slabs: min(SLAB_ROW_BYTES, slabs * SLAB_DEPTH * packing.bits // 8) for slabs in (1, 2, 4, 8)}
+    boxes = {slabs: min(SLAB_ROW_BYTES, slabs * SLAB_DEPTH * packing.bits // 8) for slabs in (PLAIN, 1, 2, 4, 8)}
     described = {box_bytes: describe_both(box_bytes) for box_bytes in set(boxes.values())}
     maps = {slabs: described[box_bytes] for slabs, box_bytes in boxes.items()}
     gapless = strides in ((rows * stored, stored, 1), (rows * stored, 1, rows))

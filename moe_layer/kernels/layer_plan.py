@@ -19,7 +19,10 @@ from moe_layer.kernels.memory import ceil_div, lay_out
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
 from moe_layer.kernels.planner import StreamPlan, TilePlan
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
+from moe_layer.kernels.strips import StripPlan, plan_strips
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
+
+STRIP_COUNTER_BYTES = 256  # the strip kernel's activations follow its counter, and are cleared with it
 
 
 class Shape(NamedTuple):
@@ -34,10 +37,11 @@ class Shape(NamedTuple):
 
 
 class LayerPlan(NamedTuple):
+    strips: StripPlan | None  # which leaves no streams, tiles, route or combine
     streams: tuple[StreamPlan, ...]  # one; or, for packed experts, a second for the dense shared expert
     tiles: tuple[TilePlan, ...]  # without streams: gate/up and down, then the shared expert's
     route: Kernel | None  # if top-k is a launch of its own
-    combine: Combine
+    combine: Combine | None
     counters: int  # of each GEMM launch
     kernels: tuple[Kernel, ...]  # all that a call may launch
 
@@ -81,7 +85,13 @@ def plan_layer(
 
     The stream kernel cuts the depth according to the batch, so a batch-invariant call takes the tile kernel.
     """
-    dtype = shape.dtype
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down = shape
+    logits = [] if router is None else [logits_kernel(dtype, logits_block_tokens(tokens), device)]
+    four = (shared_gate_up, gate_up, shared_down, down)
+    strips = None if batch_invariant else plan_strips(four, tokens, top_k, router, dtype, device)
+    if strips and planner.choose_strips(four, tokens, top_k, device):
+        words = STRIP_COUNTER_BYTES // 4 + tokens * (top_k * down.depth + (shared_down.depth if shared_down else 0)) // 2
+        return LayerPlan(strips, (), (), None, None, words, (clear_kernel(device), strips.kernel, *logits))
     streams = () if batch_invariant else _plan_streams(shape, tokens, router, device)
     tiles: list[TilePlan] = []
     if streams:
@@ -92,15 +102,13 @@ def plan_layer(
         tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
         kernels = [dispatch_kernel(device), *(tile.kernel for tile in tiles)]
     route = None
-    if router is not None:
-        kernels.append(logits_kernel(dtype, logits_block_tokens(tokens), device))
-        if not (streams and streams[0].routes):
-            kernels.append(route := route_kernel(router, shape.down.experts, device))
+    if router is not None and not (streams and streams[0].routes):
+        kernels.append(route := route_kernel(router, shape.down.experts, device))
     if shape.down.packing.fp8_tokens:
         kernels.append(quantize_kernel(dtype, device))
     combine = plan_combine(dtype, shape.down.columns, shape.top_k, True, False, device)
     counters = 3 + STREAM_SLOTS + 2 * streams[0].max_parts if streams else 1
-    return LayerPlan(streams, tuple(tiles), route, combine, counters, (*kernels, combine.kernel))
+    return LayerPlan(None, streams, tuple(tiles), route, combine, counters, (*kernels, *logits, combine.kernel))
 
 
 def _token_bytes(shape: Shape) -> tuple[int, ...]:
@@ -116,6 +124,9 @@ def _token_bytes(shape: Shape) -> tuple[int, ...]:
 
 def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool) -> Scratch:
     experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.counters * len(plan.streams or plan.tiles)
+    if plan.strips:
+        unused = (0,) * (len(Scratch._fields) - 4)
+        return Scratch(*lay_out(4 * plan.counters, 4 * tokens * experts * own_logits, 4 * tokens, *unused))
     partial_rows = max((2 * stream.max_parts * stream.variant.weight_rows for stream in plan.streams), default=0)
     words = (counters, tokens * experts * own_logits, tokens, slots, slots, slots, slots, experts + 1)
     sizes = [4 * count for count in (*words, MAX_BLOCKS * experts, partial_rows * ceil_div(tokens, 8) * 8)]

@@ -27,7 +27,11 @@ def held_address(tensor: Tensor, usable: Tensor, copies: list[Tensor]) -> int:
 
 
 def dense_address(tensor: Tensor | None, copies: list[Tensor]) -> int:
-    return 0 if tensor is None else held_address(tensor, tensor.contiguous(), copies)
+    """Of `tensor`, or of a copy if it has gaps or cannot be read in 16-byte vectors."""
+    if tensor is None:
+        return 0
+    usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return held_address(tensor, tensor if usable else tensor.new_empty(tensor.shape).copy_(tensor), copies)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -22,6 +22,7 @@ _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
+X: dict = {}
 FEW_TOKENS, STREAM_TOKENS = 8, 64
 
 NARROW = Variant(64, slabs=2, claim_lead=1)
@@ -37,6 +38,7 @@ class TilePlan(NamedTuple):
     band: int
     sweeps: int
     weight_policy: int
+    head_start: int  # bytes
 
 
 class StreamPlan(NamedTuple):
@@ -99,6 +101,8 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     op, experts, columns, depth, packing = gemm
     # The shared expert gathers too, so that it needs no kernels of its own.
     variant, tile_rows = choose_tile(gemm, rows, gather or op.activation != "none", device)
+    if force := X.get('up' if op.gated else 'down'):
+        variant = variant._replace(**force); tile_rows = variant.tokens
     weight_rows = columns * (1 + op.gated)
     expert_bytes = weight_rows * depth * packing.bits // 8
     band = 2 if expert_bytes <= _EXPERT_BYTES_IN_L2 else 16 // variant.cluster
@@ -112,7 +116,9 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     # Weights that leave L2 first let it fill with unwritten outputs, which slows HBM unless they all fit.
     once = once and (op.activation != "none" or 2 * rows * columns <= _OUTPUT_BYTES_IN_L2)
     kernel, blocks = tile_kernel(variant, op, packing, dtype, device), device.sms // variant.cluster * variant.cluster
-    return TilePlan(kernel, variant, blocks, tile_rows, band, sweeps, READ_ONCE if once else KEEP_IN_L2)
+    # The first experts' weights come into L2 while the kernel before ends, if those experts are likely to have rows.
+    head_start = X.get('h1' if op.gated else 'h2', 0) << 20 if rows >= 4 * experts else 0
+    return TilePlan(kernel, variant, blocks, tile_rows, band, sweeps, READ_ONCE if once else KEEP_IN_L2, head_start)
 
 
 def plan_stream(
@@ -133,6 +139,7 @@ def plan_stream(
     width, step = (FEW_TOKENS, FEW_TOKENS) if few else (most, 16)
     variant = Variant(width, consumers, slabs=2 * consumers, token_step=step, claim_lead=-1)
     variant = _shallower(variant, packing, device.shared_bytes - STREAM_BYTES)
+    variant = variant._replace(**X.get('stream', {}))
     if variant.stages(packing, device.shared_bytes - STREAM_BYTES) < 2:
         return None
     rule = (router, gemms[1].experts) if router is not None and few else None
@@ -147,7 +154,12 @@ def plan_stream(
         shortest_part=max(1, (128 if consumers == 1 else 64) * 1024 // variant.weight_bytes(packing)),
         longest_part=2048 * 1024 // variant.weight_bytes(packing),
         weight_policy=READ_ONCE,
-        in_flight=3 if consumers == 1 else 2,  # more only lengthens the queues that everything else must pass
+        in_flight=X.get('in_flight', 3 if consumers == 1 else 2),  # more only lengthens the queues that everything else must pass
         stagger=16 if tokens == 1 and device.hopper else 0,
         head_start=10 << 20,  # what HBM gives while a block routes
     )
+
+
+def choose_strips(gemms: tuple[Gemm | None, Gemm, Gemm | None, Gemm], tokens: int, top_k: int, device: Device) -> bool:
+    """Whether the strip kernel is to take a call that it can serve."""
+    return True

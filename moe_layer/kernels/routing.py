@@ -26,6 +26,7 @@ from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, ELEMENTS, RULE_ARGS,
 from moe_layer.weights import RouterWeights
 
 ROUTE_THREADS = 128
+LOGITS = [48, 4]
 # Up to here our logits kernel beats cuBLAS, which takes longer to start but reads the operands less often.
 _OWN_LOGITS_TOKENS = 64
 
@@ -94,8 +95,8 @@ def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device) -> Kern
         ("P", "x weight? bias? gate logits? gate_logits?"), ("q", "x_stride weight_stride?"), (COUNTERS, "counters?"),
         ("i", "tokens hidden experts? experts_per_block round?"),
     )  # fmt: skip
-    registers = 48 if block_tokens == 8 and device.hopper else 0
-    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens}
+    registers = LOGITS[0] if block_tokens == 8 and device.hopper else 0
+    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kInFlight": LOGITS[1] if registers else 4}
     return define("Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers)
 
 

@@ -25,12 +25,11 @@ class Bank(NamedTuple):
         return self.activations, self.rows, self.down.gemm.packing.token_bytes(self.down.gemm.depth)
 
 
-def _head_start(plan: StreamPlan, bank: Bank | None) -> bytes:
-    """About `plan.head_start` bytes, in whole experts or in a part of one."""
-    if bank is None or not (size := min(bank.gate_up.expert_bytes, plan.head_start)):
-        return b""
-    share, weights = size // plan.blocks // 128 * 128, bank.gate_up
-    slots = round(plan.head_start / size) if share else 0
+def head_start(total: int, blocks: int, weights: Addresses) -> bytes:
+    """About `total` bytes, in whole experts or in a part of one."""
+    size = min(weights.expert_bytes, total)
+    share = size // blocks // 128 * 128
+    slots = round(total / size) if share else 0
     return HEAD_START.pack(weights=weights.start, expert_stride=weights.expert_bytes, slots=slots, bytes=share)
 
 
@@ -44,9 +43,10 @@ def launch_stream(
             gemms[i] = bank.gate_up.arguments(slabs, bank.x, bank.activations, plan.ops[i])
             gemms[2 + i] = bank.down.arguments(slabs, bank.middle, bank.outputs, plan.ops[2 + i])
     experts, top_k = (0, 0) if routed is None else (routed.down.gemm.experts, routed.rows // routed.x[1])
+    start = b"" if routed is None else head_start(plan.head_start, plan.blocks, routed.gate_up)
     queue.launch(
         plan.kernel, plan.blocks, gemms=b"".join(gemms), tuning=tuning(plan.weight_policy, activation),
-        head_start=_head_start(plan, routed), experts=experts, top_k=top_k, max_parts=plan.max_parts,
+        head_start=start, experts=experts, top_k=top_k, max_parts=plan.max_parts,
         in_flight=plan.in_flight, stagger=plan.stagger, shortest_part=plan.shortest_part,
         longest_part=plan.longest_part, **fields,
     )  # fmt: skip

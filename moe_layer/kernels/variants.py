@@ -24,8 +24,8 @@ STREAM_BYTES = 6 * STREAM_SLOTS  # for the block's own dispatch
 TOKEN_BOX = 32
 
 _TILE_ARGS = Struct(
-    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), ("P", "offsets? sources? claimed"),
-    ("i", "experts rows tile_rows band sweeps zero_rest?"),
+    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), ("P", "offsets? sources? claimed head"),
+    ("i", "experts rows tile_rows band sweeps head_bytes zero_rest?"),
 )  # fmt: skip
 HEAD_START = Struct(("P", "weights"), ("q", "expert_stride"), ("i", "slots bytes"))
 _STREAM_ARGS = Struct(
