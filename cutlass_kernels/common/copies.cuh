@@ -31,6 +31,17 @@ MOE_DEVICE void copy_async(u32 to, const void* from, bool exists) {
 #undef MOE_COPY_ASYNC
 }
 
+// As `copy_async`, for data that L2 should drop first. ptxas makes an illegal instruction of this if `to` is a sum with
+// a uniform term, so end its computation with something else, such as a swizzle.
+MOE_DEVICE void copy_once(u32 to, const void* from, bool exists) {
+  constexpr u64 kEvictFirst = 0x12F0000000000000;
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(to),
+      "l"(from), "r"(int(exists)), "l"(kEvictFirst)
+      : "memory");
+}
+
 // Asks for some bytes to come into L2, where the card can.
 MOE_DEVICE void prefetch_bytes(const void* from, int bytes) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

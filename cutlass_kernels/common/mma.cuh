@@ -37,7 +37,8 @@ MOE_DEVICE void mma_sync_e4m3(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const u32 top = a[2 * i], bottom = a[2 * i + 1], b = i ? b1 : b0;
-    mma_sync<fp16>(d, {widen_e4m3(top, false), widen_e4m3(bottom, false), widen_e4m3(top, true), widen_e4m3(bottom, true)},
+    mma_sync<fp16>(d,
+                   {widen_e4m3(top, false), widen_e4m3(bottom, false), widen_e4m3(top, true), widen_e4m3(bottom, true)},
                    widen_e4m3(b, false), widen_e4m3(b, true));
   }
 }

@@ -24,10 +24,9 @@ MOE_DEVICE void prefetch_map(const TensorMap& map) {
 template <class C>
 MOE_DEVICE void divide_registers(bool producer) {
   constexpr int kProducer = C::Format::kPlanes == 0 ? 72 : 56;
-  constexpr int kGroups = 1 + C::kConsumers, kEach = 512 / kGroups / 8 * 8;
-  if constexpr (C::kConsumers > 1 && C::kTokens > (C::kConsumers == 2 ? 64 : 16)) {
+  if constexpr (C::kConsumers > 1 && C::kTokens > 64) {
     producer ? cutlass::arch::warpgroup_reg_dealloc<kProducer>()
-             : cutlass::arch::warpgroup_reg_alloc<(kGroups * kEach - kProducer) / C::kConsumers / 8 * 8>();
+             : cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducer) / 2>();
   }
 }
 

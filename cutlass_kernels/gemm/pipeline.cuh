@@ -140,11 +140,11 @@ struct Pipeline {
 
 template <int kConsumers>
 MOE_DEVICE void sync_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWarpgroupThreads) : "memory");
+  asm volatile("bar.sync 3, %0;" ::"n"(kConsumers * kWarpgroupThreads) : "memory");
 }
 
 MOE_DEVICE void sync_consumer(int consumer) {
-  asm volatile("bar.sync %0, %1;" ::"r"(2 + consumer), "n"(kWarpgroupThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupThreads) : "memory");
 }
 
 }  // namespace moe

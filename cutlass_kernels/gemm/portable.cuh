@@ -68,7 +68,7 @@ struct Products {
         for (int j = 0; j < 4; ++j) {
           const int k = j / 2, block = j % 2;
           mma_sync<typename C::Element>(sums.blocks[block] + 4 * octet, fragments[block][2 * half + k], b[2 * k],
-                                   b[2 * k + 1]);
+                                        b[2 * k + 1]);
         }
       }
     }
@@ -93,7 +93,8 @@ struct Products {
         u32 b[4];
         load_tokens(b, tokens, octet, half);
 #pragma unroll
-        for (int k = 0; k < 4; ++k) mma_sync<fp16>(product + 4 * octet, fragments[k], widen_e4m3(b[k], false), widen_e4m3(b[k], true));
+        for (int k = 0; k < 4; ++k)
+          mma_sync<fp16>(product + 4 * octet, fragments[k], widen_e4m3(b[k], false), widen_e4m3(b[k], true));
       }
     }
     meanwhile();

@@ -11,6 +11,7 @@
 
 #include "common/grid.cuh"
 #include "gemm/roles.cuh"
+#include "routing/head_start.cuh"
 
 namespace moe {
 
@@ -22,15 +23,14 @@ struct TileGemm {
     Gemm gemm;
     TensorMap tokens;  // (bytes, rows), without kGather
     Tuning tuning;
+    HeadStart head_start;
     const int* offsets;  // [experts + 1], or null for one expert with all rows
     const int* sources;  // with kGather: each row's place in gemm.input, or null for its own
     int* claimed;        // starts at zero
-    const char* head;    // the first weights, of which each block asks L2 for `head_bytes` before it waits
     int experts, rows;
     int tile_rows;  // the most that a block takes: a multiple of kTokenStep, up to kTokens
     int band;       // row tiles in a band
     int sweeps;
-    int head_bytes;
     int zero_rest;  // whether to clear the rows that belong to no expert
   };
 
@@ -183,7 +183,8 @@ struct TileGemm {
       prefetch_map(args.gemm.weight[1]);
       if constexpr (!C::kGather) prefetch_map(args.tokens);
     }
-    if (threadIdx.x == 64 && args.head_bytes) prefetch_bytes(args.head + blockIdx.x * args.head_bytes, args.head_bytes);
+    // A prefetch holds no data, so it need not wait.
+    if (threadIdx.x / 32 == 2 && lane_index() < args.experts) args.head_start.prefetch(lane_index(), lane_index());
     __syncwarp();
     C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
     wait_for_previous_kernel();

@@ -16,7 +16,7 @@ template <class C>
 struct Logits {
   using Element = typename C::Element;
   static constexpr int kWarps = C::kThreads / 32;
-  static constexpr int kInFlight = C::kInFlight;
+  static constexpr int kInFlight = 4;
 
   struct Args {
     const Element* x;
@@ -27,6 +27,7 @@ struct Logits {
     float* gate_logits;
     i64 x_stride, weight_stride;
     Counters counters;
+    u32 across;  // blocks for the same tokens, the gate's last
     int tokens, hidden, experts;
     int experts_per_block;
     int round;  // whether to round the logits to Element
@@ -35,11 +36,11 @@ struct Logits {
   static MOE_DEVICE void run(const Args& args) {
     __shared__ float sums[kWarps][C::kTokens][8];
     const int lane = lane_index(), warp = threadIdx.x / 32;
-    const int expert_blocks = ceil_div(args.experts, args.experts_per_block);
-    const int blocks_across = expert_blocks + (args.gate != nullptr);
-    const bool is_gate = blockIdx.x % blocks_across == expert_blocks;
-    const int first_token = blockIdx.x / blocks_across * C::kTokens;
-    const int first_expert = blockIdx.x % blocks_across * args.experts_per_block;
+    const u32 token_block =
+        args.tokens > C::kTokens ? blockIdx.x / args.across : 0;  // a decode call cannot wait for it
+    const int first_token = token_block * C::kTokens;
+    const int first_expert = (blockIdx.x - token_block * args.across) * args.experts_per_block;
+    const bool is_gate = first_expert >= args.experts;
     const int tokens = min(args.tokens - first_token, C::kTokens);
     const int experts = is_gate ? 1 : min(args.experts_per_block, args.experts - first_expert);
     const int row = lane / 4;
@@ -74,21 +75,21 @@ struct Logits {
     }
 #pragma unroll
     for (int i = 0; i < C::kTokens / 4; ++i) sums[warp][row + i / 2 * 8][lane % 4 * 2 + i % 2] = d[i];
-    args.counters.clear();
     __syncthreads();
 
-    const int token = threadIdx.x / 8, expert = threadIdx.x % 8;
-    if (token >= tokens || expert >= experts) return;
-    float logit = 0.0f;
+    if (const int token = threadIdx.x / 8, expert = threadIdx.x % 8; token < tokens && expert < experts) {
+      float logit = 0.0f;
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) logit += sums[w][token][expert];
-    if (is_gate) {
-      args.gate_logits[first_token + token] = logit;
-      return;
+      for (int w = 0; w < kWarps; ++w) logit += sums[w][token][expert];
+      if (is_gate) {
+        args.gate_logits[first_token + token] = logit;
+      } else {
+        if (args.bias) logit += float(args.bias[first_expert + expert]);
+        args.logits[i64(first_token + token) * args.experts + first_expert + expert] =
+            args.round ? float(Element(logit)) : logit;
+      }
     }
-    if (args.bias) logit += float(args.bias[first_expert + expert]);
-    args.logits[i64(first_token + token) * args.experts + first_expert + expert] =
-        args.round ? float(Element(logit)) : logit;
+    args.counters.clear();
   }
 };
 

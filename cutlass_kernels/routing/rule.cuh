@@ -170,8 +170,7 @@ struct Rule {
       keys[i] = is_expert(i) ? to_key(R::kSelectionBias ? __fadd_rn(values[i], bias[i]) : values[i]) : kTaken;
     }
     if constexpr (R::kTopGroups < R::kGroups) drop_groups(keys);
-    constexpr int kUnroll = R::kTopK * kValues <= 64 ? R::kTopK : 1;
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int rank = 0; rank < R::kTopK; ++rank) pick(rank, take_best(keys));
   }
 

@@ -1,6 +1,6 @@
 // Fills a warp's ring in the strip kernel, one step at a time, through all of the block's tasks.
 //
-// Sixteen warps repeat this for every 2 KiB, and packed weights leave them few cycles to spare. So one loop serves all
+// Every warp repeats this for every 2 KiB, and packed weights leave few cycles to spare. So one loop serves all
 // the GEMMs, and a step within a piece only moves pointers.
 #pragma once
 
@@ -53,16 +53,10 @@ struct Loader {
   int rest;        // of its rows' bytes
   int pieces = 0;  // the next one's place in the ring
   const char* from[2];
+  u32 strides[2];
   i64 scale_index;
+  u32 scale_step;
   const float* block_scale;
-
-  static MOE_DEVICE void copy_weights(u32 to, const char* from, bool exists) {
-#define MOE_COPY(hint, ...) asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global" hint " [%0], [%1], 16, absent" __VA_ARGS__ "; }" ::"r"(to), "l"(from), "r"(int(exists)), "l"(0x12F0000000000000ull) : "memory")
-    if constexpr (C::kHint == 0) MOE_COPY(".L2::128B");
-    if constexpr (C::kHint == 1) MOE_COPY(".L2::256B");
-    if constexpr (C::kHint == 2) MOE_COPY(".L2::cache_hint.L2::128B", ", %3");
-    if constexpr (C::kHint == 3) MOE_COPY(".L2::cache_hint.L2::256B", ", %3");
-  }
 
   MOE_DEVICE bool is_routed() const { return !C::kShared || task.gemm % 2; }
 
@@ -77,6 +71,7 @@ struct Loader {
     const bool whole = strip < layout.whole_strips;
     const i64 offset = u32(expert) * layout.expert_stride + u32(step * kSlabRowBytes + lane % 8 * 16);
     const u32 row = strip * layout.strip_rows + lane / 8;
+    strides[0] = layout.strides[0], strides[1] = layout.strides[1];
     from[0] = indexed(layout.starts[0] + offset, row, layout.strides[0]);
     from[1] = whole ? indexed(layout.starts[1] + offset, row, layout.strides[1]) : from[0];
 
@@ -87,11 +82,13 @@ struct Loader {
     const int half = whole ? lane % 2 : 0;
     const u32 octet = strip * layout.strip_values + half * layout.half_values;
     if constexpr (kGrouped) {
+      scale_step = kStepGroups * layout.rows;
       scale_index = u64(u32(expert * layout.expert_groups + step * kStepGroups + lane / 2)) * u32(layout.rows) + octet;
     }
     if constexpr (Format::kScalesSums) {
       const int apart = layout.halves - 1;
-      const BlockPlace place{expert, layout.halves, half * apart, strip * layout.strip_rows + half * 8 * !apart + lane / 2};
+      const BlockPlace place{expert, layout.halves, half * apart,
+                             strip * layout.strip_rows + half * 8 * !apart + lane / 2};
       if (lane < kStripRows && (Format::kExpands || !gemm.scales)) {
         copy_async<4>(shared_address(&values.scales[lane % 2 * 8 + lane / 2]), Format::sum_scale(gemm, place), true);
       }
@@ -101,22 +98,6 @@ struct Loader {
       const Element* biases = static_cast<const Element*>(gemm.bias) + i64(expert) * layout.rows;
       copy_async(shared_address(&values.biases[8 * lane]), biases + octet, step == 0);
     }
-  }
-
-  // Asks L2 for the run's next steps, so that HBM has work while the ring is full. Half of the lanes take the rows of
-  // this piece, and half those of the next.
-  template <class Shared>
-  MOE_DEVICE void look_ahead(const Shared& shared, int ahead) const {
-    if (steps == 0 && run.steps <= 0 || task.gemm != kRoutedDown) return;
-    const StripLayout& layout = shared.layouts[kRoutedDown];
-    const int lane = lane_index(), first = min(steps, ahead), groups = shared.schedule.orders[kRoutedDown].summed;
-    const bool next = lane >= 16, wraps = !next && run.minor == 0;
-    const int strip = run.major - wraps, group = next ? run.minor : (wraps ? groups : run.minor) - 1;
-    const int byte = next ? task.step * kSlabRowBytes : layout.row_bytes - rest;
-    const int bytes = min((next ? min(run.steps, ahead - first) : first) * kSlabRowBytes, layout.row_bytes - byte);
-    if (bytes <= 0 || strip >= layout.whole_strips) return;
-    const char* start = layout.starts[0] + shared.slots.experts[group] * layout.expert_stride + byte;
-    prefetch_bytes(indexed(start, strip * kStripRows + lane % 16, layout.strides[0]), bytes);
   }
 
   // Starts the copies of the next step, if there is one, as one group.
@@ -130,24 +111,24 @@ struct Loader {
       if (run.steps > 0) begin_piece(shared, gemms);
     }
     if (steps > 0) {
-      const StripLayout& layout = shared.layouts[task.gemm];
       const int lane = lane_index();
-      const u32 to = shared_address(shared.ring.weights[stage]) + threadIdx.x / 32 * kStripRows * kSlabRowBytes + 16 * lane;
+      const u32 to =
+          shared_address(shared.ring.weights[stage]) + threadIdx.x / 32 * kStripRows * kSlabRowBytes + 16 * lane;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        // The swizzle comes last. If an address is a sum with a uniform term, ptxas miscompiles a copy that has a policy.
         const u32 row = i % 2 * 4 + lane / 8;
-        copy_weights((to + i % 2 * 4 * kSlabRowBytes ^ row * 16) + i / 2 * 8 * kSlabRowBytes,
-                     i % 2 ? indexed(from[i / 2], layout.strides[i / 2], 4) : from[i / 2], lane % 8 * 16 < rest);
+        copy_once((to + i % 2 * 4 * kSlabRowBytes ^ row * 16) + i / 2 * 8 * kSlabRowBytes,
+                  i % 2 ? indexed(from[i / 2], strides[i / 2], 4) : from[i / 2], lane % 8 * 16 < rest);
       }
       if constexpr (kGrouped) {
         const StripPlace place{scale_index, rest * (8 / Format::kBits)};
         if (is_routed()) Format::load_scales(shared.ring.scales[stage][threadIdx.x / 128], gemms[task.gemm], place);
-        scale_index += u32(kStepGroups * layout.rows);
+        scale_index += scale_step;
       }
       if constexpr (Format::kFp8Tokens) {
         if (is_routed() && lane < 2 && gemms[kRoutedDown].scales) {
-          copy_async<4>(shared_address(&shared.ring.block_scales[stage][threadIdx.x / 32][lane]), block_scale, rest > 0);
+          copy_async<4>(shared_address(&shared.ring.block_scales[stage][threadIdx.x / 32][lane]), block_scale,
+                        rest > 0);
         }
         ++block_scale;
       }

@@ -36,10 +36,9 @@ struct Ring {
   Scales scales[C::kStages][kWarps / 4];
   float block_scales[C::kStages][kWarps][2];  // FP8's, of the top and the bottom rows
 
-  // Adds a step's products to `sums`. `tokens` is this lane's row address for `load_matrices`. A `short_step` has at most
-  // half of a step's depth.
-  template <class Format>
-  MOE_DEVICE void multiply(float (&sums)[4], int stage, u32 tokens, bool short_step) const {
+  // Adds the products over a stage's first kDepth to `sums`. `tokens` is this lane's row address for `load_matrices`.
+  template <class Format, int kDepth = kStepDepth<Format>>
+  MOE_DEVICE void multiply(float (&sums)[4], int stage, u32 tokens) const {
     const int block = threadIdx.x / 128;
     const u32 box = shared_address(weights[stage][block]);
     if constexpr (Format::kFp8Tokens) {
@@ -58,8 +57,7 @@ struct Ring {
       constexpr bool kLate = Format::kExpands && !Format::kScalesSums;
       float unscaled[4];
 #pragma unroll
-      for (int slab = 0; slab < kStepDepth<Format> / kSlabDepth; ++slab) {
-        if (slab == 2 && short_step) break;
+      for (int slab = 0; slab < kDepth / kSlabDepth; ++slab) {
         const auto fetched = Format::template fetch<kSlabRowBytes, false>(box, scales[stage][block], slab);
         Fragments fragments;
         if constexpr (kLate) {

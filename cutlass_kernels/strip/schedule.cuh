@@ -64,6 +64,7 @@ struct Schedule {
     const int gemm = lane_index() % 2;
     const Divisor summed = Divisor::of(groups);
     if (lane_index() < 2) deal(gemm, orders[gemm].minors.value * (gemm == kRoutedGateUp ? groups : 1), share, blocks);
+    __syncwarp();
     if (lane_index() == 0) orders[kRoutedDown].summed = groups, orders[kRoutedDown].minors = summed;
   }
 
@@ -73,7 +74,8 @@ struct Schedule {
       const Order& order = orders[task.gemm];
       if ((task.step += order.task_steps.value) < order.steps) return task;
       if (kShared && task.gemm == kSharedDown) return {kRoutedDown, task.strip, 0};
-      if ((task.strip += kWarps) < order.end) return {kShared && task.is_down() ? kSharedDown : task.gemm, task.strip, 0};
+      if ((task.strip += kWarps) < order.end)
+        return {kShared && task.is_down() ? kSharedDown : task.gemm, task.strip, 0};
     }
 #pragma unroll 1
     for (int gemm = task.gemm + (kShared ? 1 : 2); gemm < kNoGemm; gemm += kShared ? 1 : 2) {

@@ -18,12 +18,12 @@ struct alignas(16) Window {
   int stride;       // in shared memory
 };
 
-// Whole warps call this; `thread` counts their `threads`. `ids` is null, or negative for the rows that nobody publishes.
-// With kPublished, it returns false if it has waited for a while and not all shares are `claimed`.
+// Whole warps call this; `thread` counts their `threads`. `ids` is null, or negative for the rows that nobody
+// publishes. With kPublished, it returns false if it has waited for a while and not all shares are `claimed`.
 template <class Element, class Format, bool kPublished>
 MOE_DEVICE bool stage_input(char* staged, const Gemm& gemm, const Window window, int first_column, const short* ids,
                             const int* claimed, int thread, int threads) {
-  constexpr int kAtOnce = kPublished ? 3 : 2, kPatience = 16;
+  constexpr int kAtOnce = kPublished ? 4 : 2, kPatience = 16;
   const u32 all = gemm.in_rows * window.vectors.value;
 #pragma unroll 1
   for (u32 first = thread; first - lane_index() < all; first += kAtOnce * threads) {
@@ -36,7 +36,9 @@ MOE_DEVICE bool stage_input(char* staged, const Gemm& gemm, const Window window,
       const u32 column = first_column + 8 * window.vectors.remainder(index);
       waits[i] = index < all && column < gemm.depth && (!ids || ids[row] >= 0);
       from[i] = indexed(indexed(gemm.input, column, 2), row, gemm.in_stride);
-      loaded[i] = kPublished ? uint4{~0u, ~0u, ~0u, ~0u} : waits[i] ? *reinterpret_cast<const uint4*>(from[i]) : uint4{};
+      loaded[i] = kPublished ? uint4{~0u, ~0u, ~0u, ~0u}
+                  : waits[i] ? *reinterpret_cast<const uint4*>(from[i])
+                             : uint4{};
     }
     if constexpr (kPublished) {
       bool missing = true;

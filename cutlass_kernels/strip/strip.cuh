@@ -13,48 +13,35 @@
 
 #include "common/grid.cuh"
 #include "strip/loader.cuh"
-#include "strip/slots.cuh"
+#include "strip/routing.cuh"
 #include "strip/staging.cuh"
-
-#define STAMP(i) if (C::kStamps && threadIdx.x == 0) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); args.stamps[blockIdx.x * 16 + (i)] = t; }
 
 namespace moe {
 
-struct NoRule {  // a warp reads a token's given ids
-  static constexpr int kExperts = 1, kTopK = 1, kLanes = 32;
-};
-
-// C holds Element, Format, GateUp (the routed experts' Op), kShared, kGroup, kStages, kMaxSlots and Router: a rule's constants,
-// or void when the ids are given.
+// C holds Element, Format, GateUp (the routed experts' Op), kShared, kGroup, kStages, kFixedBytes and Router: a rule's
+// constants, or void when the ids are given.
 template <class C>
 struct StripGemms {
   using Element = typename C::Element;
   using Format = typename C::Format;
   static constexpr int kWarps = C::kThreads / 32;
-  static constexpr bool kRoutes = !cute::is_same_v<typename C::Router, void>;
   static constexpr bool kGated = C::GateUp::kGated;
-  using Choices = typename Slots<C::kMaxSlots>::Choices;
+  using Routing = StripRouting<typename C::Router, kWarps>;
   template <int kGemm>
   using FormatOf = cute::conditional_t<kGemm % 2, Format, Dense>;
 
   struct Args {
     Gemm gemms[kNoGemm];  // with plain maps
     Cut cuts[kNoGemm];
-    HeadStart head_start;
-    RuleArgs rule;              // without a Router, only `tokens` is read
-    const void *ids, *weights;  // without a Router
-    const float* gate;          // the shared expert's logits, or null
-    int* claimed;               // starts at zero, as do the activations
-    u64* stamps;
+    RoutingArgs routing;
+    int* claimed;  // starts at zero, as do the activations
     ActivationArgs activation;
-    Dtype ids_dtype, weights_dtype;
-    int experts, top_k, ahead;
   };
 
   struct Shared {
     Ring<C> ring;
     float4 partials[2 * kWarps - 1][32];  // a run's sums for a strip, at warp + strip
-    Slots<C::kMaxSlots> slots;
+    Slots slots;
     Schedule<kWarps, C::kShared> schedule;
     StripLayout layouts[kNoGemm];
     Window windows[kNoGemm];
@@ -69,19 +56,20 @@ struct StripGemms {
   Loader<C> loader;
   int stage = 0, piece = 0;  // the next in the ring
   bool needs_sync = false;   // whether another warp may still be reading `partials`
-  int staged_step = 0;     // where the part of x that is staged begins, or -1
+  int staged_step = 0;       // where the staged part of x begins, or -1
 
   // The row of a GEMM's activations that a token has in a group, or -1.
   template <int kGemm>
   MOE_DEVICE int row_of(int group, int token) const {
-    return kGemm % 2 ? shared.slots.choices[group].slots[token] : token < args.rule.tokens ? token : -1;
+    return kGemm % 2 ? shared.slots.choices[group].slots[token] : token < args.routing.rule.tokens ? token : -1;
   }
 
   template <int kGemm>
   MOE_DEVICE bool stage_for(int step, int thread = threadIdx.x, int threads = C::kThreads) const {
-    const short* ids = !kRoutes && kGemm == kRoutedDown ? shared.slots.ids : nullptr;
+    const short* ids = !Routing::kRoutes && kGemm == kRoutedDown ? shared.slots.ids : nullptr;
     return stage_input<Element, FormatOf<kGemm>, kGemm >= kSharedDown>(
-        shared.staged, args.gemms[kGemm], shared.windows[kGemm], step * kStepDepth<FormatOf<kGemm>>, ids, args.claimed, thread, threads);
+        shared.staged, args.gemms[kGemm], shared.windows[kGemm], step * kStepDepth<FormatOf<kGemm>>, ids, args.claimed,
+        thread, threads);
   }
 
   // Multiplies the next `steps` stages, which begin at the task's `step`. Scales and biases are applied.
@@ -90,7 +78,8 @@ struct StripGemms {
     using F = FormatOf<kGemm>;
     const Gemm& gemm = args.gemms[kGemm];
     const auto staged = [&](int token) {  // other tokens' columns get any row
-      const int row = kGemm == kRoutedDown ? max(row_of<kGemm>(group, token), 0) : min(token, args.rule.tokens - 1);
+      const int row =
+          kGemm == kRoutedDown ? max(row_of<kGemm>(group, token), 0) : min(token, args.routing.rule.tokens - 1);
       return shared.staged + row * args.cuts[kGemm].staged_stride;
     };
     constexpr int kStepBytes = F::kFp8Tokens ? kStepDepth<F> : 2 * kStepDepth<F>;
@@ -104,15 +93,17 @@ struct StripGemms {
       __syncwarp();
       if constexpr (F::kFp8Tokens) {
         float products[4] = {};
-        shared.ring.template multiply<F>(products, stage, tokens + step * kStepBytes, false);
+        shared.ring.template multiply<F>(products, stage, tokens + step * kStepBytes);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float scale = gemm.scales ? shared.ring.block_scales[stage][warp][i / 2] : 1.0f;
           sums[i] = fmaf(products[i], scale * kE4m3Scale * scales[i % 2][step], sums[i]);
         }
+      } else if (F::kBits == 4 &&
+                 (task.step + step) * kStepDepth<F> + 128 >= gemm.depth) {  // thin experts have no more
+        shared.ring.template multiply<F, 128>(sums, stage, tokens + step * kStepBytes);
       } else {
-        const bool short_step = (2 * (task.step + step) + 1) * (kStepDepth<F> / 2) >= gemm.depth;
-        shared.ring.template multiply<F>(sums, stage, tokens + step * kStepBytes, short_step);
+        shared.ring.template multiply<F>(sums, stage, tokens + step * kStepBytes);
       }
       __syncwarp();
       loader.load_step(shared, args.gemms, stage, warp);
@@ -147,20 +138,19 @@ struct StripGemms {
         if constexpr (kGemm < kSharedDown) {
           own[i] = sums[i];
         } else if (const int row = row_of<kGemm>(group, lane % 4 * 2 + i % 2); row >= 0) {
-          own[i] = fmaf(shared.slots.weights[row + (kGemm == kSharedDown) * C::kMaxSlots], sums[i], own[i]);
+          own[i] = fmaf(shared.slots.weights[row + (kGemm == kSharedDown) * kStripSlots], sums[i], own[i]);
         }
       }
       *partial = {own[0], own[1], own[2], own[3]};
       if (kGemm != kRoutedDown || run.minor == 0) partial += 32, own[0] = own[1] = own[2] = own[3] = 0.0f;
     }
-    STAMP(task.is_down() ? 10 : 6);
     const auto [strips, strip_steps, each] = shared.schedule.sizes(task);
     const int first = warp * strip_steps;
-    const u32 runs = __ballot_sync(kAllLanes, warp < strips && lane * each < first + strip_steps && (lane + 1) * each > first);
+    const u32 runs =
+        __ballot_sync(kAllLanes, warp < strips && lane * each < first + strip_steps && (lane + 1) * each > first);
     const float4* parts = &shared.partials[warp + __ffs(runs) - 1][lane];
     const int count = __popc(runs);
     __syncthreads();
-    STAMP(task.is_down() ? 11 : 7);
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
       if (i % 4 == 0 && i >= count) break;
@@ -180,7 +170,8 @@ struct StripGemms {
 
   // Both gate/up GEMMs read x. The planner lets them share it, unless one takes FP8 or it comes in parts.
   MOE_DEVICE bool shares_x() const {
-    return !C::kShared || (!Format::kFp8Tokens && args.cuts[kRoutedGateUp].task_steps == args.cuts[kRoutedGateUp].steps);
+    return !C::kShared ||
+           (!Format::kFp8Tokens && args.cuts[kRoutedGateUp].task_steps == args.cuts[kRoutedGateUp].steps);
   }
 
   template <int kGemm>
@@ -199,15 +190,14 @@ struct StripGemms {
     if (kGemm == kRoutedGateUp && !shares_x()) staged_step = -1;
     for (Task task{kGemm, order.first}; task.strip < order.end; task.strip += kWarps) {
       const int number = min(task.strip + warp, order.end - 1), strip = order.minors.remainder(number);
-      const int row = task.strip + warp < order.end ? row_of<kGemm>(order.minors.quotient(number), lane_index() / 4) : -1;
+      const int row =
+          task.strip + warp < order.end ? row_of<kGemm>(order.minors.quotient(number), lane_index() / 4) : -1;
       float4 sums = {};
       for (task.step = 0; task.step < args.cuts[kGemm].steps; task.step += args.cuts[kGemm].task_steps) {
         const Run run = shared.schedule.run(task, warp);
-        STAMP(4);
         if (staged_step != task.step) stage_x<kGemm>(staged_step = task.step), needs_sync = true;
         if (needs_sync) __syncthreads();
         needs_sync = true;
-        STAMP(5);
         multiply<kGemm>(task, run, sums);
       }
       if (task.strip + warp >= order.end) continue;
@@ -219,7 +209,6 @@ struct StripGemms {
         store_octet(gemm, row, 16 * strip, activate<kActivation>(sums.x), activate<kActivation>(sums.y), publish);
         store_octet(gemm, row, 16 * strip + 8, activate<kActivation>(sums.z), activate<kActivation>(sums.w), publish);
       }
-      STAMP(15);
     }
   }
 
@@ -235,12 +224,9 @@ struct StripGemms {
   MOE_DEVICE bool add_down(int strip, float4& sums) {
     for (Task task{kGemm, strip, 0}; task.step < args.cuts[kGemm].steps; task.step += args.cuts[kGemm].task_steps) {
       const Run run = shared.schedule.run(task, warp);
-      STAMP(8);
-      if (args.ahead > 0) loader.look_ahead(shared, args.ahead);
       while (!__syncthreads_and(stage_for<kGemm>(task.step))) {
         if (claim_another()) return false;
       }
-      STAMP(9);
       multiply<kGemm>(task, run, sums);
     }
     return true;
@@ -260,103 +246,76 @@ struct StripGemms {
       store_octet(args.gemms[kRoutedDown], token, 16 * (first + warp), sums.x, sums.y, store);
       store_octet(args.gemms[kRoutedDown], token, 16 * (first + warp) + 8, sums.z, sums.w, store);
     }
-    STAMP(12);
     return true;
+  }
+
+  // All that depends neither on the tokens nor on the weights' values.
+  MOE_DEVICE void prepare() const {
+    const int gemm = lane_index();
+    if (gemm >= kNoGemm) return;
+    const Cut& cut = args.cuts[gemm];
+    if (warp == 1) shared.schedule.begin(gemm, cut);
+    if (warp == 2) {
+      const bool gated = kGated && gemm < kSharedDown, interleaved = C::GateUp::kInterleaved && gemm == kRoutedGateUp;
+      shared.layouts[gemm] = StripLayout::of(args.gemms[gemm], gated, interleaved, C::kGroup);
+    }
+    if (warp == 3) {
+      const int depth = gemm % 2 ? kStepDepth<Format> : kStepDepth<Dense>;
+      shared.windows[gemm] = {Divisor::of(cut.task_steps * depth / 8), cut.staged_stride};
+    }
+  }
+
+  // The last warps route. Meanwhile the first claims a share, the second gives HBM a head start, and the rest stage x.
+  MOE_DEVICE void begin(const Routing& routing) {
+    static_assert(kWarps > kStripTokens + 2);
+    if (routing.has_token(warp)) {
+      routing.choose();
+    } else if (warp == 0) {
+      const int share = lane_index() == 0 ? shared.share = atomicAdd(args.claimed, 1) : 0;
+      if constexpr (C::kShared) routing.weigh_shared();
+      if (routing.is_numbered()) shared.schedule.take_share(uniform(share), args.routing.top_k);
+    } else if (warp == 1) {
+      routing.scout();
+    } else {
+      stage_x<C::kShared ? kSharedGateUp : kRoutedGateUp>(0, threadIdx.x - 64, 32 * routing.first_warp - 64);
+    }
+    __syncthreads();
+    if (routing.is_numbered()) return;
+    if (warp == 0) shared.schedule.take_share(shared.share, routing.number());
+    __syncthreads();
+  }
+
+  // Drops what has been loaded for the down GEMMs, and turns to the share that the block has just claimed.
+  MOE_DEVICE void begin_again() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    loader = {}, stage = piece = 0, staged_step = -1;
+    if (warp == 0) shared.schedule.take_share(shared.share, shared.schedule.orders[kRoutedDown].summed);
+    __syncthreads();
   }
 
   static MOE_DEVICE void run(const Args& args) {
     extern __shared__ __align__(1024) char memory[];
-    static_assert(sizeof(Shared) <= C::kFixedBytes + 16);
+    static_assert(sizeof(Shared) - sizeof(Shared::staged) <= C::kFixedBytes);
     // ptxas would read a special register anew for each use of a constant address.
     Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
     static_assert(4096 * sizeof(Choices) <= sizeof(shared.ring.weights));
-    Choices* by_expert = reinterpret_cast<Choices*>(shared.ring.weights);
     StripGemms kernel{args, shared};
-    const int tokens = args.rule.tokens, warp = kernel.warp;
-    STAMP(0);
+    const Routing routing{args.routing, shared.slots, reinterpret_cast<Choices*>(shared.ring.weights)};
     let_next_kernel_start();
-    shared.slots.clear(by_expert, args.experts);
-    if (const int gemm = lane_index(); gemm < kNoGemm) {
-      const Cut& cut = args.cuts[gemm];
-      if (warp == 1) shared.schedule.begin(gemm, cut);
-      if (warp == 2) {
-        shared.layouts[gemm] = StripLayout::of(args.gemms[gemm], kGated && gemm < kSharedDown, C::GateUp::kInterleaved && gemm == kRoutedGateUp, C::kGroup);
-      }
-      if (warp == 3) {
-        const int depth = gemm % 2 ? kStepDepth<Format> : kStepDepth<Dense>;
-        shared.windows[gemm] = {Divisor::of(cut.task_steps * depth / 8), cut.staged_stride};
-      }
-    }
-    // The first read of each line of the arguments is slow, so it happens here, with a store that nobody reads.
-    if (threadIdx.x % 8 == 0 && threadIdx.x * 2 < sizeof(Args) / 4) {
-      shared.partials[0][threadIdx.x / 8].x = reinterpret_cast<const float*>(&args)[threadIdx.x * 2];
-    }
+    routing.clear();
+    kernel.prepare();
     __syncthreads();
     wait_for_previous_kernel();
-    STAMP(1);
 
-    // Some warps route. The last two give HBM its head start and claim a share, and the others stage the tokens.
-    using Router = Rule<cute::conditional_t<kRoutes, typename C::Router, NoRule>>;
-    const int routing_warps = ceil_div(tokens * Router::kLanes, 32), token = threadIdx.x / Router::kLanes;
-    const bool is_scout = kRoutes && warp == kWarps - 2;
-    static_assert(kWarps >= kStripTokens + 3);
-    const bool is_alone = kRoutes && tokens == 1;  // then its slots are its groups
-    float weights[Router::kPicks];
-    if (warp < routing_warps || is_scout) {
-      if constexpr (kRoutes) {
-        int ids[Router::kPicks];
-        Router::top_k(args.rule, min(token, tokens - 1), ids, weights, [&](int rank, int expert) {
-          if (is_scout && lane_index() == 0) args.head_start.prefetch(rank, expert);
-        });
-#pragma unroll
-        for (int i = 0; i < Router::kPicks; ++i) {
-          if (is_scout || token >= tokens || !Router::is_rank(i)) continue;
-          const int slot = token * args.top_k + Router::index(i);
-          is_alone ? shared.slots.add_alone(slot, ids[i]) : shared.slots.add(by_expert, slot, token, ids[i]);
-        }
-      } else {
-        shared.slots.add_given(by_expert, token, args.top_k, args.experts, args.ids, args.ids_dtype, args.weights, args.weights_dtype, args.head_start);
-      }
-      STAMP(13);
-    } else if (warp == kWarps - 1) {
-      const int token = lane_index();
-      const float gate = C::kShared && args.gate && token < tokens ? args.gate[token] : 0.0f;
-      const int share = uniform(token == 0 ? shared.share = atomicAdd(args.claimed, 1) : 0);
-      if (is_alone) shared.schedule.take_share(share, args.top_k);
-      if (C::kShared && token < tokens) shared.slots.weights[C::kMaxSlots + token] = args.gate ? sigmoid(gate) : 1.0f;
-    } else {
-      const int stagers = kWarps - 1 - kRoutes - routing_warps;
-      kernel.template stage_x<C::kShared ? kSharedGateUp : kRoutedGateUp>(0, threadIdx.x - 32 * routing_warps, 32 * stagers);
-    }
-    __syncthreads();
-    STAMP(14);
-    if (!is_alone) {
-      if (warp == 0) shared.schedule.take_share(shared.share, shared.slots.number(by_expert, tokens * args.top_k));
-      __syncthreads();
-    }
-    STAMP(2);
-
+    kernel.begin(routing);
     for (bool first = true;; first = false) {
 #pragma unroll 1
-      for (int stage = 0; stage < C::kStages; ++stage) kernel.loader.load_step(shared, args.gemms, stage, warp);
-      STAMP(3);
-      if constexpr (kRoutes) {
-        if (first && warp < routing_warps) {
-          Router::weigh(args.rule, weights, Router::is_rank);
-#pragma unroll
-          for (int i = 0; i < Router::kPicks; ++i) {
-            if (token < tokens && Router::is_rank(i)) shared.slots.weights[token * args.top_k + Router::index(i)] = weights[i];
-          }
-        }
-      }
+      for (int stage = 0; stage < C::kStages; ++stage) kernel.loader.load_step(shared, args.gemms, stage, kernel.warp);
       if constexpr (C::kShared) kernel.template gate_up<kSharedGateUp>();
       kernel.template gate_up<kRoutedGateUp>();
+      if (first && routing.has_token(kernel.warp)) routing.weigh();  // while the first warps publish
       if (kernel.down()) break;
-
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      kernel.loader = {}, kernel.stage = kernel.piece = 0, kernel.staged_step = -1;
-      if (warp == 0) shared.schedule.take_share(shared.share, shared.schedule.orders[kRoutedDown].summed);
-      __syncthreads();
+      kernel.begin_again();
     }
   }
 };

@@ -1,6 +1,7 @@
 """The launches of one call of a layer, from sizes and addresses alone.
 
-up to 8 tokens:   logits -> stream (top-k, dispatch, GEMMs) -> combine
+up to 8 tokens:   logits -> strip (top-k, dispatch, GEMMs, combine)
+            or:   logits -> stream (top-k, dispatch, GEMMs) -> combine
 up to 64 tokens:  logits -> route -> stream (dispatch, GEMMs) -> combine
 more:             logits -> route -> dispatch -> tile (gate/up) -> tile (down) -> combine
 """
@@ -15,13 +16,13 @@ from moe_layer.config import Activation, RouterConfig
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import device_at
 from moe_layer.kernels.dispatching import launch_dispatch
-from moe_layer.kernels.gemms import Addresses
-from moe_layer.kernels.layer_plan import STRIP_COUNTER_BYTES, LayerPlan, Scratch, Shape
+from moe_layer.kernels.gemms import Addresses, Bank
+from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
 from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.packing import launch_quantize
 from moe_layer.kernels.routing import Linear, launch_logits, route_blocks, rule_args
 from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, RULE_ARGS
-from moe_layer.kernels.streamed import Bank, launch_stream
+from moe_layer.kernels.streamed import launch_stream
 from moe_layer.kernels.strips import launch_strips
 from moe_layer.kernels.tiled import launch_tile
 from moe_layer.kernels.variants import clear_kernel
@@ -103,7 +104,7 @@ def enqueue(call: Call, plan: LayerPlan, offsets: Scratch, queue: Queue, address
     at = Scratch(*(scratch + offset for offset in offsets))
     routing, tokens, gate = call.routing, call.tokens, call.shared_gate
     _, experts, hidden, _, _ = call.weights[1].gemm
-    x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.counters * (len(plan.streams) + bool(plan.strips))}
+    x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.cleared}
 
     if isinstance(routing, Given):
         ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
@@ -121,15 +122,12 @@ def enqueue(call: Call, plan: LayerPlan, offsets: Scratch, queue: Queue, address
         if plan.route is not None:
             queue.launch(plan.route, route_blocks(tokens, experts), rule=rule, ids=at.ids, weights=at.weights)
 
-    if counters["size"] and not call.own_logits:
-        queue.launch(clear_kernel(device_at(call.device)), ceil_div(counters["size"], 4096), **counters)
+    if plan.cleared and not call.own_logits:
+        queue.launch(clear_kernel(device_at(call.device)), ceil_div(plan.cleared, 4096), **counters)
     if plan.strips:
-        (gate_up, down, *shared), slots = call.weights, tokens * call.shape.top_k
-        routed = Bank(gate_up, down, x, slots, at.counters + STRIP_COUNTER_BYTES, y)
-        second = Bank(shared[0], shared[1], x, tokens, routed.activations + 2 * slots * down.gemm.depth, y) if shared else None
         launch_strips(
-            queue, plan.strips, routed, second, call.activation, rule=rule, **ids, weights=weights[0],
-            weights_dtype=weights[1], gate=at.gate_logits if gate else 0, claimed=at.counters,
+            queue, plan.strips, call.weights, x, y, at.counters, call.activation, top_k=call.shape.top_k, rule=rule,
+            **ids, weights=weights[0], weights_dtype=weights[1], gate=at.gate_logits if gate else 0,
         )  # fmt: skip
         return
     assert plan.combine is not None

@@ -1,4 +1,4 @@
-"""A model of the tile kernel's time, in SM cycles, by which the planner compares its variants.
+"""Models of time in SM cycles, by which the planner compares the tile kernel's variants, and the two decode kernels.
 
 The constants are fitted to an H100's times. Only the order that they give matters.
 """
@@ -6,7 +6,7 @@ The constants are fitted to an H100's times. Only the order that they give matte
 import math
 
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.gemms import BLOCK_ROWS, SLAB_DEPTH, Gemm
+from moe_layer.kernels.gemms import BLOCK_ROWS, SLAB_DEPTH, Gemm, LayerGemms
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.variants import Variant
 
@@ -24,6 +24,15 @@ _CLUSTER_DELAY = 0.01  # of the whole time, since each block waits for the other
 _REREAD = 0.12  # the part of the weights that HBM must give again, if an expert has several tiles
 _TAIL = 0.35  # the part of the last tile during which HBM is idle
 _SPREAD = (-1.47, -0.79, -0.37, 0.0, 0.37, 0.79, 1.47)  # equally likely row counts, in standard deviations
+
+# What the stream kernel and its combine take longer to start and end than the strip kernel.
+_STREAM_CYCLES = 5000.0
+_PACKED_STREAM_CYCLES = 4700.0  # more, for tiles twice as large
+_SECOND_STREAM_CYCLES = 11600.0  # more, for a dense shared expert beside packed ones
+_STRIP_TIME = 1.055  # of HBM's, since strips are read 128 bytes at a time, and their shares are fixed
+_STRIP_TOKEN_CYCLES = 1100.0  # for each token after the first
+_STAGING_BYTES = 13.0  # in a cycle, of the activations that each block reads
+_QUANTIZING_TIME = 1.3  # of that
 
 
 def _overlapped(*times: float) -> float:
@@ -46,9 +55,9 @@ def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
 
 def gemm_cycles(gemm: Gemm, rows: int, variant: Variant, tile_rows: int, device: Device) -> float:
     """For `rows` that fall on the experts at random."""
-    op, all_experts, columns, depth, packing = gemm
+    _, all_experts, columns, depth, packing = gemm
     experts = min(all_experts, rows)
-    mean, weight_rows = rows / experts, columns * (1 + op.gated)
+    mean, weight_rows = rows / experts, gemm.weight_rows
     deviation = math.sqrt(mean * (1 - 1 / experts))
     tiles = cycles = longest = read = passes = 0.0
     for deviations in _SPREAD:
@@ -65,3 +74,35 @@ def gemm_cycles(gemm: Gemm, rows: int, variant: Variant, tile_rows: int, device:
     in_hbm = (passes * experts * weight_rows * depth * packing.bits / 8 + 2 * rows * columns) / _HBM_BYTES / device.sms
     total = _overlapped(on_sms, read / _L2_BYTES / device.sms, in_hbm + _TAIL * longest)
     return total * (1 + _CLUSTER_DELAY * (variant.cluster - 1))
+
+
+def _chosen(gemm: Gemm, tokens: int, top_k: int) -> float:
+    """How many experts have rows, if tokens choose at random."""
+    return gemm.experts * (1 - (1 - min(1, top_k / gemm.experts)) ** tokens)
+
+
+def _reading_cycles(gemms: LayerGemms, tokens: int, top_k: int, device: Device) -> float:
+    sizes = ((gemm, gemm.weight_rows * gemm.depth * gemm.packing.bits) for gemm in gemms if gemm)
+    bits = sum(_chosen(gemm, tokens, top_k) * size for gemm, size in sizes)
+    return bits / 8 / _HBM_BYTES / device.sms
+
+
+def stream_cycles(gemms: LayerGemms, tokens: int, top_k: int, device: Device) -> float:
+    """Of a whole decode call, less what the strip kernel too needs to start."""
+    shared, gate_up, _, down = gemms
+    expanding = part = 0.0
+    for gemm in (gate_up, down) if down.packing.expands else ():
+        tiles = _chosen(gemm, tokens, top_k) * ceil_div(gemm.weight_rows, 4 * BLOCK_ROWS)
+        parts = max(1, int(device.sms / tiles))
+        part = 4 * _EXPAND_CYCLES * gemm.depth / SLAB_DEPTH / parts
+        expanding += max(1, tiles * parts / device.sms) * part
+    start = _STREAM_CYCLES + (down.packing.planes > 0) * (_PACKED_STREAM_CYCLES + bool(shared) * _SECOND_STREAM_CYCLES)
+    return start + max(expanding + _TAIL * part, _reading_cycles(gemms, tokens, top_k, device))
+
+
+def strip_cycles(gemms: LayerGemms, tokens: int, top_k: int, device: Device) -> float:
+    _, _, shared, down = gemms
+    staged = 2 * tokens * (top_k * down.depth + (shared.depth if shared else 0))
+    staging = staged / _STAGING_BYTES * (_QUANTIZING_TIME if down.packing.fp8_tokens else 1)
+    reading = _STRIP_TIME * _reading_cycles(gemms, tokens, top_k, device)
+    return reading + staging + _STRIP_TOKEN_CYCLES * (tokens - 1)

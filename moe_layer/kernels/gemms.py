@@ -32,6 +32,7 @@ GEMM = Struct(
     ("i", "in_rows columns depth op"),
 )
 ACTIVATION = Struct(("f", "limit? slope?"))
+HEAD_START = Struct(("P", "weights"), ("q", "expert_stride"), ("i", "slots bytes"))
 TUNING = Struct(("Q", "weight_policy"), (ACTIVATION, "activation"))
 
 
@@ -61,6 +62,14 @@ class Gemm(NamedTuple):
     depth: int
     packing: Packing = DENSE
 
+    @property
+    def weight_rows(self) -> int:
+        return self.columns * (1 + self.op.gated)
+
+
+# The shared expert's gate/up, the routed one, the shared expert's down and the routed one: the decode kernels' order.
+LayerGemms = tuple[Gemm | None, Gemm, Gemm | None, Gemm]
+
 
 def activation_args(activation: Activation) -> bytes:
     return ACTIVATION.pack(limit=activation.limit or 0.0, slope=activation.slope or 0.0)
@@ -86,6 +95,28 @@ class Addresses:
             weight=self.maps[slabs], scales=scales, zeros=zeros, bias=bias, columns=self.gemm.columns,
             depth=self.gemm.depth, input=start, in_rows=rows, in_stride=stride, out=out, op=op,
         )  # fmt: skip
+
+    def head_start(self, total: int, blocks: int) -> bytes:
+        """About `total` bytes, in whole experts or in a part of one."""
+        size = min(self.expert_bytes, total)
+        share = size // blocks // 128 * 128
+        slots = round(total / size) if share else 0
+        return HEAD_START.pack(weights=self.start, expert_stride=self.expert_bytes, slots=slots, bytes=share)
+
+
+class Bank(NamedTuple):
+    """The two GEMMs of the routed experts, or of the shared one, with the addresses of their results."""
+
+    gate_up: Addresses
+    down: Addresses
+    x: Matrix
+    rows: int
+    activations: int
+    outputs: int
+
+    @property
+    def middle(self) -> Matrix:
+        return self.activations, self.rows, self.down.gemm.packing.token_bytes(self.down.gemm.depth)
 
 
 # Where a tensor lies: its address and strides.

@@ -39,7 +39,7 @@ def _prepare(call: Call) -> tuple[LayerPlan, Scratch, Recording | None]:
     plan = _plan(shape, size_class, router, call.batch_invariant, call.device)
     scratch = layer_plan.scratch_for(shape, plan, tokens, call.own_logits)
     # The tile kernel's tensor maps hold scratch addresses, which a recording cannot move.
-    recording = Recording(call.device, ADDRESSES, partial(enqueue, call, plan, scratch)) if not plan.tiles else None
+    recording = None if plan.tiles else Recording(call.device, ADDRESSES, partial(enqueue, call, plan, scratch))
     return plan, scratch, recording
 
 

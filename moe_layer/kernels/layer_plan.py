@@ -22,8 +22,6 @@ from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_
 from moe_layer.kernels.strips import StripPlan, plan_strips
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
 
-STRIP_COUNTER_BYTES = 256  # the strip kernel's activations follow its counter, and are cleared with it
-
 
 class Shape(NamedTuple):
     """What the planner knows of a layer."""
@@ -44,6 +42,11 @@ class LayerPlan(NamedTuple):
     combine: Combine | None
     counters: int  # of each GEMM launch
     kernels: tuple[Kernel, ...]  # all that a call may launch
+
+    @property
+    def cleared(self) -> int:
+        """The ints that a call's first kernel clears. The tile kernel's counters are left to the dispatch."""
+        return self.counters * (1 if self.strips else len(self.streams))
 
 
 class Scratch(NamedTuple):
@@ -83,15 +86,15 @@ def plan_layer(
 ) -> LayerPlan:
     """`tokens` is a size class, and `router` None if the ids are given.
 
-    The stream kernel cuts the depth according to the batch, so a batch-invariant call takes the tile kernel.
+    The decode kernels cut the depth according to the batch, so a batch-invariant call takes the tile kernel.
     """
     dtype, top_k, gate_up, down, shared_gate_up, shared_down = shape
     logits = [] if router is None else [logits_kernel(dtype, logits_block_tokens(tokens), device)]
     four = (shared_gate_up, gate_up, shared_down, down)
     strips = None if batch_invariant else plan_strips(four, tokens, top_k, router, dtype, device)
     if strips and planner.choose_strips(four, tokens, top_k, device):
-        words = STRIP_COUNTER_BYTES // 4 + tokens * (top_k * down.depth + (shared_down.depth if shared_down else 0)) // 2
-        return LayerPlan(strips, (), (), None, None, words, (clear_kernel(device), strips.kernel, *logits))
+        only = (clear_kernel(device), strips.kernel, *logits)
+        return LayerPlan(strips, (), (), None, None, strips.cleared_bytes // 4, only)
     streams = () if batch_invariant else _plan_streams(shape, tokens, router, device)
     tiles: list[TilePlan] = []
     if streams:
@@ -123,10 +126,10 @@ def _token_bytes(shape: Shape) -> tuple[int, ...]:
 
 
 def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool) -> Scratch:
-    experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.counters * len(plan.streams or plan.tiles)
+    experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.cleared or len(plan.tiles)
     if plan.strips:
         unused = (0,) * (len(Scratch._fields) - 4)
-        return Scratch(*lay_out(4 * plan.counters, 4 * tokens * experts * own_logits, 4 * tokens, *unused))
+        return Scratch(*lay_out(4 * counters, 4 * tokens * experts * own_logits, 4 * tokens, *unused))
     partial_rows = max((2 * stream.max_parts * stream.variant.weight_rows for stream in plan.streams), default=0)
     words = (counters, tokens * experts * own_logits, tokens, slots, slots, slots, slots, experts + 1)
     sizes = [4 * count for count in (*words, MAX_BLOCKS * experts, partial_rows * ceil_div(tokens, 8) * 8)]

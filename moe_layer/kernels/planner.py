@@ -7,9 +7,9 @@ import torch
 
 from moe_layer.config import RouterConfig
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.costs import gemm_cycles
+from moe_layer.kernels.costs import gemm_cycles, stream_cycles, strip_cycles
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.gemms import Gemm
+from moe_layer.kernels.gemms import Gemm, LayerGemms
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stream_kernel, tile_kernel
@@ -20,9 +20,9 @@ READ_ONCE = 0x12F0000000000000
 
 _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
+_HEAD_START_BYTES = 10 << 20  # what HBM gives during routing and dispatch; L2 does not keep twice as much
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
-X: dict = {}
 FEW_TOKENS, STREAM_TOKENS = 8, 64
 
 NARROW = Variant(64, slabs=2, claim_lead=1)
@@ -101,9 +101,7 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     op, experts, columns, depth, packing = gemm
     # The shared expert gathers too, so that it needs no kernels of its own.
     variant, tile_rows = choose_tile(gemm, rows, gather or op.activation != "none", device)
-    if force := X.get('up' if op.gated else 'down'):
-        variant = variant._replace(**force); tile_rows = variant.tokens
-    weight_rows = columns * (1 + op.gated)
+    weight_rows = gemm.weight_rows
     expert_bytes = weight_rows * depth * packing.bits // 8
     band = 2 if expert_bytes <= _EXPERT_BYTES_IN_L2 else 16 // variant.cluster
 
@@ -116,8 +114,7 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     # Weights that leave L2 first let it fill with unwritten outputs, which slows HBM unless they all fit.
     once = once and (op.activation != "none" or 2 * rows * columns <= _OUTPUT_BYTES_IN_L2)
     kernel, blocks = tile_kernel(variant, op, packing, dtype, device), device.sms // variant.cluster * variant.cluster
-    # The first experts' weights come into L2 while the kernel before ends, if those experts are likely to have rows.
-    head_start = X.get('h1' if op.gated else 'h2', 0) << 20 if rows >= 4 * experts else 0
+    head_start = _HEAD_START_BYTES if rows >= 4 * experts else 0  # if the first experts are likely to have rows
     return TilePlan(kernel, variant, blocks, tile_rows, band, sweeps, READ_ONCE if once else KEEP_IN_L2, head_start)
 
 
@@ -139,7 +136,6 @@ def plan_stream(
     width, step = (FEW_TOKENS, FEW_TOKENS) if few else (most, 16)
     variant = Variant(width, consumers, slabs=2 * consumers, token_step=step, claim_lead=-1)
     variant = _shallower(variant, packing, device.shared_bytes - STREAM_BYTES)
-    variant = variant._replace(**X.get('stream', {}))
     if variant.stages(packing, device.shared_bytes - STREAM_BYTES) < 2:
         return None
     rule = (router, gemms[1].experts) if router is not None and few else None
@@ -154,12 +150,12 @@ def plan_stream(
         shortest_part=max(1, (128 if consumers == 1 else 64) * 1024 // variant.weight_bytes(packing)),
         longest_part=2048 * 1024 // variant.weight_bytes(packing),
         weight_policy=READ_ONCE,
-        in_flight=X.get('in_flight', 3 if consumers == 1 else 2),  # more only lengthens the queues that everything else must pass
+        in_flight=3 if consumers == 1 else 2,  # more only lengthens the queues that everything else must pass
         stagger=16 if tokens == 1 and device.hopper else 0,
-        head_start=10 << 20,  # what HBM gives while a block routes
+        head_start=_HEAD_START_BYTES,
     )
 
 
-def choose_strips(gemms: tuple[Gemm | None, Gemm, Gemm | None, Gemm], tokens: int, top_k: int, device: Device) -> bool:
-    """Whether the strip kernel is to take a call that it can serve."""
-    return True
+def choose_strips(gemms: LayerGemms, tokens: int, top_k: int, device: Device) -> bool:
+    """Whether the strip kernel is to take a call that it can serve, in place of the stream kernel."""
+    return strip_cycles(gemms, tokens, top_k, device) < stream_cycles(gemms, tokens, top_k, device)

@@ -26,7 +26,6 @@ from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, ELEMENTS, RULE_ARGS,
 from moe_layer.weights import RouterWeights
 
 ROUTE_THREADS = 128
-LOGITS = [48, 4]
 # Up to here our logits kernel beats cuBLAS, which takes longer to start but reads the operands less often.
 _OWN_LOGITS_TOKENS = 64
 
@@ -93,10 +92,10 @@ def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device) -> Kern
     """For 8 tokens it takes few registers, so that the stream kernel can start beside it."""
     arguments = Struct(
         ("P", "x weight? bias? gate logits? gate_logits?"), ("q", "x_stride weight_stride?"), (COUNTERS, "counters?"),
-        ("i", "tokens hidden experts? experts_per_block round?"),
+        ("I", "across"), ("i", "tokens hidden experts? experts_per_block round?"),
     )  # fmt: skip
-    registers = LOGITS[0] if block_tokens == 8 and device.hopper else 0
-    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kInFlight": LOGITS[1] if registers else 4}
+    registers = 48 if block_tokens == 8 and device.hopper else 0
+    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens}
     return define("Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers)
 
 
@@ -127,8 +126,9 @@ def launch_logits(
     block_tokens, experts = logits_block_tokens(tokens), linear.experts if linear else 0
     token_blocks = ceil_div(tokens, block_tokens)
     experts_per_block = min(8, experts * token_blocks // (device.sms + 1) + 1)
+    across = ceil_div(experts, experts_per_block) + bool(gate)
     queue.launch(
-        logits_kernel(dtype, block_tokens, device), token_blocks * (ceil_div(experts, experts_per_block) + bool(gate)),
+        logits_kernel(dtype, block_tokens, device), token_blocks * across, across=across,
         x=start, x_stride=stride // 2, tokens=tokens, hidden=hidden, gate=gate, experts_per_block=experts_per_block,
         **(linear._asdict() if linear else {}), **fields,
     )  # fmt: skip

@@ -1,36 +1,11 @@
 """Launches the stream kernel."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from moe_layer.config import Activation
 from moe_layer.jit.queues import Queue
-from moe_layer.kernels.gemms import GEMM, Addresses, tuning
-from moe_layer.kernels.memory import Matrix
+from moe_layer.kernels.gemms import GEMM, Bank, tuning
 from moe_layer.kernels.planner import StreamPlan
-from moe_layer.kernels.variants import HEAD_START
-
-
-class Bank(NamedTuple):
-    """The two GEMMs of the routed experts, or of the shared one, with the addresses of their results."""
-
-    gate_up: Addresses
-    down: Addresses
-    x: Matrix
-    rows: int
-    activations: int
-    outputs: int
-
-    @property
-    def middle(self) -> Matrix:
-        return self.activations, self.rows, self.down.gemm.packing.token_bytes(self.down.gemm.depth)
-
-
-def head_start(total: int, blocks: int, weights: Addresses) -> bytes:
-    """About `total` bytes, in whole experts or in a part of one."""
-    size = min(weights.expert_bytes, total)
-    share = size // blocks // 128 * 128
-    slots = round(total / size) if share else 0
-    return HEAD_START.pack(weights=weights.start, expert_stride=weights.expert_bytes, slots=slots, bytes=share)
 
 
 def launch_stream(
@@ -43,7 +18,7 @@ def launch_stream(
             gemms[i] = bank.gate_up.arguments(slabs, bank.x, bank.activations, plan.ops[i])
             gemms[2 + i] = bank.down.arguments(slabs, bank.middle, bank.outputs, plan.ops[2 + i])
     experts, top_k = (0, 0) if routed is None else (routed.down.gemm.experts, routed.rows // routed.x[1])
-    start = b"" if routed is None else head_start(plan.head_start, plan.blocks, routed.gate_up)
+    start = b"" if routed is None else routed.gate_up.head_start(plan.head_start, plan.blocks)
     queue.launch(
         plan.kernel, plan.blocks, gemms=b"".join(gemms), tuning=tuning(plan.weight_policy, activation),
         head_start=start, experts=experts, top_k=top_k, max_parts=plan.max_parts,

@@ -42,12 +42,11 @@ def launch_tile(
     (_, experts, _, depth, packing), (_, source_rows, stride) = weights.gemm, source
     if source_rows * stride >= _MAX_INPUT_BYTES:
         raise NotCovered("the GEMM kernels need an input that spans less than 64 GiB")
-    head = min(plan.head_start, experts * weights.expert_bytes)
     queue.launch(
         plan.kernel, plan.blocks, gemm=weights.arguments(plan.variant.slabs, source, out),
         tokens=b"" if plan.variant.gather else _token_map(queue.device, source, depth * packing.token_item),
         tuning=tuning(plan.weight_policy, activation), experts=experts, tile_rows=plan.tile_rows, band=plan.band,
-        sweeps=plan.sweeps, head=weights.start, head_bytes=head // plan.blocks // 128 * 128, **fields,
+        sweeps=plan.sweeps, head_start=weights.head_start(plan.head_start, plan.blocks), **fields,
     )  # fmt: skip
 
 

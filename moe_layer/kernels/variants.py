@@ -9,7 +9,7 @@ from moe_layer.config import RouterConfig
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, SLAB_DEPTH, SLAB_ROW_BYTES, TENSOR_MAP, TUNING, Op
+from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, HEAD_START, SLAB_DEPTH, SLAB_ROW_BYTES, TENSOR_MAP, TUNING, Op
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.routing import rule_constants
@@ -24,10 +24,9 @@ STREAM_BYTES = 6 * STREAM_SLOTS  # for the block's own dispatch
 TOKEN_BOX = 32
 
 _TILE_ARGS = Struct(
-    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), ("P", "offsets? sources? claimed head"),
-    ("i", "experts rows tile_rows band sweeps head_bytes zero_rest?"),
+    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"),
+    ("P", "offsets? sources? claimed"), ("i", "experts rows tile_rows band sweeps zero_rest?"),
 )  # fmt: skip
-HEAD_START = Struct(("P", "weights"), ("q", "expert_stride"), ("i", "slots bytes"))
 _STREAM_ARGS = Struct(
     (GEMM, "gemms[4]"), (TUNING, "tuning"), (HEAD_START, "head_start"), (RULE_ARGS, "rule"),
     ("P", "ids weights rows counters partials"),
