@@ -11,6 +11,14 @@ PLAIN_ROUTER = RouterConfig(top_k=4)
 GROUPED_ROUTER = RouterConfig(
     top_k=4, score="sigmoid", selection_bias=True, num_groups=4, top_groups=2, scale=2.5, logits_dtype="float32"
 )
+RULES = {
+    "softmax": PLAIN_ROUTER,
+    "unnormalised": RouterConfig(top_k=4, renormalize=False, scale=16.0),
+    "after_top_k": RouterConfig(top_k=4, score_after_top_k=True, renormalize=False, selection_bias=True, bias=True),
+    "grouped_sigmoid": GROUPED_ROUTER,
+    "grouped_by_best": RouterConfig(top_k=3, num_groups=8, top_groups=3, group_score_experts=1, renormalize=False),
+    "sqrt_softplus": RouterConfig(top_k=4, score="sqrt_softplus", selection_bias=True, epsilon=0.5),
+}
 # Everything that a layer can have at once.
 FULL = {"router": GROUPED_ROUTER, "expert_bias": True, "shared_intermediate_size": 128, "shared_gate": True}
 # Both sides of each size at which the work is split differently.
@@ -99,6 +107,13 @@ def strided(tensor, fill, extra=4):
 def misaligned(tensor):
     """The same values, starting one element into their storage."""
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def capture(layer, x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    return graph, y
 
 
 def poison(device):

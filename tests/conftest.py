@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.kernels.forcing import DECODERS, forced
 from tests.kernels.pretend import card as card
 
 
@@ -34,5 +35,9 @@ def _strict_on_gpu(request, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The string "cpu", then "cuda"."""
-    return request.param
+    """The string "cpu", then "cuda". Given the name of a decode kernel, it is "cuda" with that kernel forced."""
+    if request.param in DECODERS:
+        with forced(request.param):
+            yield "cuda"
+    else:
+        yield request.param

@@ -7,10 +7,9 @@ import torch
 
 from moe_layer import RouterConfig, ops, quantize
 from moe_layer.formats import FORMATS
-from tests import oracle
-from tests.builders import EXPERTS, FULL, HIDDEN, PLAIN_ROUTER, make_layer, poison, randn
+from tests.builders import EXPERTS, FULL, HIDDEN, PLAIN_ROUTER, capture, make_layer, poison, randn
 from tests.formats import cases
-from tests.oracle import assert_tokens_close
+from tests.kernels.forcing import each_decoder
 
 
 @pytest.fixture(params=["dense", *FORMATS])
@@ -25,13 +24,6 @@ def build(request):
     return build
 
 
-def capture(layer, x):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = layer(x)
-    return graph, y
-
-
 def test_the_same_call_gives_the_same_bits(build, device):
     layer = build(device, num_experts=64, router=RouterConfig(top_k=8))
     x = randn(257, HIDDEN, device=device)
@@ -39,11 +31,11 @@ def test_the_same_call_gives_the_same_bits(build, device):
     assert all(torch.equal(layer(x), first) for _ in range(100 if device == "cuda" else 5))
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-def test_ten_thousand_calls_of_changing_size(build):
-    layer = build("cuda", **FULL)
-    inputs = [randn(tokens, HIDDEN, device="cuda", seed=tokens) for tokens in (1, 0, 257, 3, 1024)]
+@each_decoder(cpu=False)
+def test_ten_thousand_calls_of_changing_size(device, build):
+    layer = build(device, **FULL)
+    inputs = [randn(tokens, HIDDEN, device=device, seed=tokens) for tokens in (1, 0, 257, 3, 1024)]
     expected = torch.cat([layer(x) for x in inputs])
     differs = torch.zeros_like(expected, dtype=torch.bool)
     for _ in range(2000):
@@ -52,6 +44,7 @@ def test_ten_thousand_calls_of_changing_size(build):
 
 
 @pytest.mark.parametrize("sizes", [(5, 5), (7, 513)], ids=str)
+@each_decoder()
 def test_two_threads_at_once(build, device, sizes):
     layer = build(device, **FULL)
     inputs = [randn(tokens, HIDDEN, device=device, seed=seed) for seed, tokens in enumerate(sizes)]
@@ -61,10 +54,9 @@ def test_two_threads_at_once(build, device, sizes):
         assert (torch.stack(outputs) == layer(x)).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [4, 40, 700])
-def test_the_layer_waits_for_an_input_written_late_on_its_stream(build, tokens):
-    layer, source = build("cuda", **FULL), randn(tokens, HIDDEN, device="cuda")
+@each_decoder(4, 40, 700, cpu=False)
+def test_the_layer_waits_for_an_input_written_late_on_its_stream(device, build, tokens):
+    layer, source = build(device, **FULL), randn(tokens, HIDDEN, device=device)
     expected, x = layer(source), torch.zeros_like(source)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -76,12 +68,13 @@ def test_the_layer_waits_for_an_input_written_late_on_its_stream(build, tokens):
     assert torch.equal(y, expected)
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-@pytest.mark.parametrize("sizes", [(7, 513), (3, 3)], ids=str)
-def test_two_streams_at_once(build, sizes):
-    layer = build("cuda", **FULL)
-    inputs = [randn(tokens, HIDDEN, device="cuda", seed=seed) for seed, tokens in enumerate(sizes)]
+@pytest.mark.parametrize(("sizes", "hidden"), [((7, 513), HIDDEN), ((3, 3), HIDDEN), ((1, 8), 4224)], ids=str)
+@each_decoder(cpu=False)
+def test_two_streams_at_once(device, build, sizes, hidden):
+    """At the larger width, each call has work for every SM."""
+    layer = build(device, hidden_size=hidden, **FULL)
+    inputs = [randn(tokens, hidden, device=device, seed=seed) for seed, tokens in enumerate(sizes)]
     originals, expected = [x.clone() for x in inputs], [layer(x) for x in inputs]
     streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], [[], []]
     torch.cuda.synchronize()
@@ -98,13 +91,12 @@ def test_two_streams_at_once(build, sizes):
         assert (torch.stack(results) == y).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 40, 3000])
-def test_a_graph_replays_with_changed_routing(build, tokens):
-    layer, x = build("cuda", **FULL), randn(tokens, HIDDEN, device="cuda")
+@each_decoder(1, 8, 40, 3000, cpu=False)
+def test_a_graph_replays_with_changed_routing(device, build, tokens):
+    layer, x = build(device, **FULL), randn(tokens, HIDDEN, device=device)
     layer(x)
     graph, y = capture(layer, x)
-    inputs = [randn(tokens, HIDDEN, device="cuda", seed=seed) for seed in (1, 2)]
+    inputs = [randn(tokens, HIDDEN, device=device, seed=seed) for seed in (1, 2)]
     for new in (*inputs, inputs[0][:1].repeat(tokens, 1)):  # the last sends every token to the same experts
         x.copy_(new)
         y.fill_(torch.nan)
@@ -112,44 +104,39 @@ def test_a_graph_replays_with_changed_routing(build, tokens):
         assert torch.equal(y, layer(new))
 
 
-@pytest.mark.gpu
-def test_a_graph_keeps_no_pointer_to_memory_that_was_freed(build):
-    layer, x = build("cuda", **FULL), randn(4, HIDDEN, device="cuda")
+@each_decoder(cpu=False)
+def test_a_graph_keeps_no_pointer_to_memory_that_was_freed(device, build):
+    layer, x = build(device, **FULL), randn(4, HIDDEN, device=device)
     layer(x)
     graph, y = capture(layer, x)
-    layer(randn(4096, HIDDEN, device="cuda"))
+    layer(randn(4096, HIDDEN, device=device))
     torch.cuda.empty_cache()
     canaries = [
-        torch.full((2**power,), 90, dtype=torch.uint8, device="cuda") for power in range(9, 24) for _ in range(8)
+        torch.full((2**power,), 90, dtype=torch.uint8, device=device) for power in range(9, 24) for _ in range(8)
     ]
-    x.copy_(randn(4, HIDDEN, device="cuda", seed=1))
+    x.copy_(randn(4, HIDDEN, device=device, seed=1))
     graph.replay()
     assert torch.equal(y, layer(x))
     assert (torch.cat(canaries) == 90).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "intermediate"), [(8, 1152), (600, 1408)])
-def test_the_first_call_may_be_inside_a_capture(build, tokens, intermediate):
-    layer = build("cuda", intermediate_size=intermediate)  # a shape that no other test has run
-    x = randn(tokens, HIDDEN, device="cuda")
+@each_decoder(8, 600, cpu=False)
+def test_the_first_call_may_be_inside_a_capture(device, build, tokens):
+    layer = build(device, intermediate_size=1152 if tokens == 8 else 1408, **FULL)  # which no other test has run
+    x = randn(tokens, HIDDEN, device=device)
     capture(layer, x)  # dropped without ever running
-    poison("cuda")
+    poison(device)
     eager = layer(x)
-    if layer.experts.format is None:
-        assert_tokens_close(eager, oracle.layer(layer, x, *layer.router(x)))
-    else:
-        cases.assert_close(layer.experts.format, eager, cases.expected(layer.experts, x, *layer.router(x)))
+    cases.assert_close(layer.experts.format, eager, cases.expected_of_layer(layer, x, *layer.router(x)))
     graph, y = capture(layer, x)
     graph.replay()
     assert torch.equal(y, eager)
 
 
-@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("tokens", [1, 40, 3000])
-def test_nothing_is_read_on_the_host(tokens):
-    layer, x = make_layer("cuda", **FULL), randn(tokens, HIDDEN, device="cuda")
+@each_decoder(1, 40, 3000, cpu=False)
+def test_nothing_is_read_on_the_host(device, tokens):
+    layer, x = make_layer(device, **FULL), randn(tokens, HIDDEN, device=device)
 
     def everything():
         ids, weights = ops.route(x[:, :EXPERTS], PLAIN_ROUTER)

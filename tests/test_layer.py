@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.builders import (
     randn,
     strided,
 )
+from tests.kernels.forcing import each_decoder
 from tests.oracle import assert_tokens_close
 
 LAYERS = {
@@ -35,6 +37,7 @@ LAYERS = {
 }
 
 
+@each_decoder()
 @pytest.mark.parametrize(
     ("kind", "dtype"), [*((kind, torch.bfloat16) for kind in LAYERS), ("full", torch.float16)], ids=str
 )
@@ -68,7 +71,7 @@ def test_any_leading_dimensions(device, shape):
     assert torch.equal(layer.shared(x), layer.shared(flat).view(x.shape))
 
 
-@pytest.mark.parametrize("tokens", [4, 40, 700])
+@each_decoder(4, 40, 700)
 def test_strided_and_misaligned_tokens_give_the_same_bits(device, tokens):
     layer, x = make_layer(device, **FULL), randn(tokens, HIDDEN, device=device)
     assert torch.equal(layer(strided(x, 1e9)), layer(x))
@@ -76,8 +79,8 @@ def test_strided_and_misaligned_tokens_give_the_same_bits(device, tokens):
     assert torch.equal(layer(x[:1].expand_as(x)), layer(x[:1].repeat(tokens, 1)))
 
 
-@pytest.mark.parametrize("tokens", [4, 40, 700])
 @pytest.mark.parametrize("kind", ["plain", "full"])
+@each_decoder(4, 40, 700)
 def test_a_nan_token_gives_nan_and_spares_the_others(device, kind, tokens):
     layer, x = make_layer(device, **LAYERS[kind]), randn(tokens, HIDDEN, device=device)
     expected = layer(x)
@@ -87,7 +90,7 @@ def test_a_nan_token_gives_nan_and_spares_the_others(device, kind, tokens):
     assert_tokens_close(y[2:], expected[2:])
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 700])
+@each_decoder(1, 40, 700)
 def test_the_scale_spares_the_shared_expert(device, tokens):
     layer = constant_layer(device, torch.bfloat16, [1, 1], shared=10, scale=2.5)
     x = torch.ones(tokens, HIDDEN, device=device, dtype=torch.bfloat16)
@@ -95,12 +98,37 @@ def test_the_scale_spares_the_shared_expert(device, tokens):
     assert (layer.experts(x, *layer.router(x)) + layer.shared(x) == 12.5).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 700])
+@each_decoder(1, 40, 700)
 def test_weighted_outputs_may_exceed_the_range_of_fp16(device, tokens):
     layer = constant_layer(device, torch.float16, [40_000, -32_000], scale=4)
     x = torch.ones(tokens, HIDDEN, device=device, dtype=torch.float16)
     assert (layer(x) == 16_000).all()
     assert (layer.experts(x, *layer.router(x)) == 16_000).all()
+
+
+# The logits and the selection bias; then the ids and weights that the rule of FULL takes from them.
+HARD_CHOICES = {
+    "ties": (0, 0, [0, 1, 2, 3], [0.625] * 4),
+    "negative keys": (0, [-6, -6.1, -6.2, -6.3] * 2 + [-7] * 8, [0, 4, 1, 5], [0.625] * 4),
+    "a close bias": (0, [7 + 0.005 * expert for expert in range(16)], [15, 14, 13, 12], [0.625] * 4),
+    "tiny scores": (-20, 0, [0, 1, 2, 3], [0.625] * 4),
+    "scores of zero": (-200, 0, [0, 1, 2, 3], [0] * 4),
+    "minus infinity": (-math.inf, 0, [0, 1, 2, 3], [0] * 4),
+    "infinity": ([0] * 5 + [math.inf] + [0] * 10, 0, [5, 0, 1, 2], [1, 0.5, 0.5, 0.5]),
+}
+
+
+@each_decoder(1, 3)
+@pytest.mark.parametrize("case", HARD_CHOICES)
+def test_hard_choices_within_the_whole_layer(device, case, tokens):
+    layer = make_layer(device, **FULL | {"router": replace(FULL["router"], bias=True)})
+    logits, bias, ids, weights = (torch.tensor(values, device=device) for values in HARD_CHOICES[case])
+    layer.router.weight.zero_()
+    layer.router.bias.copy_(logits)
+    layer.router.selection_bias.copy_(bias)
+    x = randn(tokens, HIDDEN, device=device)
+    poison(device)
+    assert_tokens_close(layer(x), oracle.layer(layer, x, ids.expand(tokens, 4), weights.expand(tokens, 4)))
 
 
 def test_the_selection_bias_keeps_its_precision(device):
@@ -157,7 +185,7 @@ def test_bad_options_are_named(options):
         MoELayer(make_config(), **options)
 
 
-@pytest.mark.parametrize("tokens", [3, 700])
+@each_decoder(3, 700)
 def test_weights_are_read_on_every_call(device, tokens):
     layer, x = make_layer(device, **FULL), randn(tokens, HIDDEN, device=device)
     first = layer(x)

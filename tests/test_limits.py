@@ -9,6 +9,7 @@ from moe_layer import MoEError, MoELayer, RouterConfig, ops, quantize
 from tests import oracle
 from tests.builders import FULL, HIDDEN, make_config, make_layer, make_routing, poison, randn
 from tests.formats.cases import expected_at_once
+from tests.kernels.forcing import each_decoder
 
 MOST_EXPERTS = 4096
 
@@ -20,7 +21,7 @@ def check_given_ids(layer, ids, weights):
     oracle.assert_tokens_close(layer.experts(x, ids, weights), wanted)
 
 
-@pytest.mark.parametrize("tokens", [2, 70])
+@each_decoder(2, 70)
 def test_the_most_experts(device, tokens):
     layer = make_layer(device, hidden_size=40, intermediate_size=32, num_experts=MOST_EXPERTS)
     ids, weights = make_routing(tokens, device, experts=MOST_EXPERTS)

@@ -30,6 +30,7 @@ from tests.builders import (
     transposed,
 )
 from tests.formats.cases import dense_twin, expected_at_once, packed_layer
+from tests.kernels.forcing import DECODERS, case
 
 CHUNKS, CALLS = 16, 5  # CALLS of each layer
 
@@ -154,8 +155,13 @@ def call_with_the_router(rng, kind, layer, device):
     return y, x, ids, weights
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.large])])
-@pytest.mark.parametrize("chunk", range(CHUNKS))
+# Each kind is in an odd and an even chunk, and so meets both decode kernels.
+ON_A_GPU = [case(DECODERS[chunk % 2], chunk, marks=[pytest.mark.large]) for chunk in range(CHUNKS)]
+
+
+@pytest.mark.parametrize(
+    ("device", "chunk"), [*(case("cpu", chunk) for chunk in range(CHUNKS)), *ON_A_GPU], indirect=["device"]
+)
 def test_random_layers_and_calls(device, chunk):
     torch.cuda.empty_cache()  # `poison` would fill all that earlier tests left there
     count, fp8_errors = BUDGETS[device].layers, []

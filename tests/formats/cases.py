@@ -95,8 +95,8 @@ def e4m3_rounded(x):
 
 def expected(experts, x, ids, weights):
     """An fp32 loop over the dequantised weights. For FP8 it quantises both inputs."""
-    bundle, activation = dense_twin(experts), experts.activation
-    if experts.format.name != "fp8_block":
+    bundle, activation = dense_twin(experts) if experts.format else experts._weights(), experts.activation
+    if not isinstance(experts.format, Fp8Block):
         return oracle.experts(x, ids, weights, bundle, activation)
     y = torch.zeros(x.shape, device=x.device)
     for expert in range(len(bundle.down.weight)):
@@ -106,6 +106,11 @@ def expected(experts, x, ids, weights):
         output = oracle._affine(middle, bundle.down.weight, bundle.down.bias, expert)
         y.index_add_(0, tokens, weights[tokens, slots, None] * output)
     return y
+
+
+def expected_of_layer(layer, x, ids, weights):
+    y = expected(layer.experts, x, ids, weights)
+    return y if layer.shared is None else y + oracle.shared(x, layer.shared._weights(), layer.experts.activation)
 
 
 def expected_at_once(x, ids, weights, bundle, activation, fp8=False):
@@ -125,7 +130,7 @@ def expected_at_once(x, ids, weights, bundle, activation, fp8=False):
 
 
 def assert_close(format, actual, wanted):
-    if format.name != "fp8_block":
+    if not isinstance(format, Fp8Block):
         return oracle.assert_tokens_close(actual, wanted)
     # A small difference before the activation is quantised can flip an e4m3 rounding, which is a step of 6% or more.
     oracle.assert_tokens_close(actual, wanted, 0.08)

@@ -17,8 +17,10 @@ from tests.formats.cases import (
     each_default,
     each_format,
     expected,
+    expected_of_layer,
     packed_layer,
 )
+from tests.kernels.forcing import each_decoder
 
 TOKENS = (1, 8, 40, 300, 3001)
 
@@ -35,18 +37,18 @@ def check_experts(layer, tokens, dtype=torch.bfloat16):
 
 
 @each_format
-@pytest.mark.parametrize("tokens", TOKENS)
+@each_decoder(*TOKENS)
 def test_experts(device, format, tokens):
     check_experts(packed_layer(device, format), tokens)
 
 
 @each_default
-@pytest.mark.parametrize("tokens", [8, 300])
+@each_decoder(8, 300)
 def test_fp16(device, format, tokens):
     check_experts(packed_layer(device, format, torch.float16), tokens, torch.float16)
 
 
-@pytest.mark.parametrize("tokens", [8, 300])
+@each_decoder(8, 300)
 def test_fp16_scales_under_bf16_tokens(device, tokens):
     """As when a GPTQ checkpoint runs in bf16."""
     layer = packed_layer(device, Int4(), torch.float16).bfloat16()
@@ -67,12 +69,13 @@ RAGGED = {
 
 
 @each(RAGGED)
-@pytest.mark.parametrize("tokens", [1, 40, 300])
+@each_decoder(1, 40, 300)
 def test_ragged_widths(device, format, tokens):
     for hidden, width in RAGGED[format]:
         check_experts(packed_layer(device, format, hidden_size=hidden, intermediate_size=width), tokens)
 
 
+@each_decoder()
 def test_gpt_oss_as_published(device):
     router = RouterConfig(top_k=2, score_after_top_k=True, renormalize=False, bias=True)
     sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_experts": 2 if device == "cpu" else 4}
@@ -84,22 +87,22 @@ def test_gpt_oss_as_published(device):
 
 
 @each_default
-@pytest.mark.parametrize("tokens", [1, 40, 300])
+@each_decoder(1, 40, 300)
 def test_whole_layer_with_biases_and_a_shared_expert(device, format, tokens):
     layer, x = packed_layer(device, format, **FULL), randn(tokens, HIDDEN, device=device)
-    shared = oracle.shared(x, layer.shared._weights(), layer.experts.activation)
-    wanted = expected(layer.experts, x, *layer.router(x)) + shared
+    wanted = expected_of_layer(layer, x, *layer.router(x))
     poison(device)
     assert_close(format, layer(x), wanted)
 
 
 @each_default
-def test_ungated_experts(device, format):
-    check_experts(packed_layer(device, format, activation="relu2"), 40)
+@each_decoder(8, 40)
+def test_ungated_experts(device, format, tokens):
+    check_experts(packed_layer(device, format, activation="relu2"), tokens)
 
 
 @each_default
-@pytest.mark.parametrize("tokens", [8, 300])
+@each_decoder(8, 300)
 def test_awkward_tokens_and_slots(device, format, tokens):
     experts, x = packed_layer(device, format).experts, randn(tokens, HIDDEN, device=device)
     ids, weights = make_routing(tokens, device)
@@ -156,6 +159,7 @@ def test_each_projection_alone(device, format, monkeypatch, recwarn):
         oracle.assert_tokens_close(fused.project(x, offsets, projection), wanted)
 
 
+@each_decoder()
 def test_ragged_fp8_blocks(device):
     config = make_config(hidden_size=320, intermediate_size=192)
     experts = MoELayer(config, device=device, dtype=torch.bfloat16, format="fp8_block").experts

@@ -7,6 +7,7 @@ from moe_layer import RouterConfig, quantize
 from moe_layer.ops import fused
 from tests.builders import EXPERTS, HIDDEN, constant_layer, make_routing, poison, randn
 from tests.formats.cases import assert_close, dense_twin, each_default, expected, expected_at_once, packed_layer
+from tests.kernels.forcing import case, each_decoder
 
 pytestmark = each_default
 ODD_COUNTS = [(1, 1), (3, 3), (60, 60), (384, 10), (513, 33), (2304, 6)]
@@ -15,9 +16,11 @@ ODD_COUNTS = [(1, 1), (3, 3), (60, 60), (384, 10), (513, 33), (2304, 6)]
 @pytest.mark.parametrize(
     ("device", "count", "top_k"),
     [
-        *(("cpu", *case) for case in ODD_COUNTS[:3]),
-        *(pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in ODD_COUNTS),
+        *(case("cpu", *counts) for counts in ODD_COUNTS[:3]),
+        *(case("stream", *counts) for counts in ODD_COUNTS),
+        *(case("strip", count, min(top_k, 32)) for count, top_k in ODD_COUNTS),
     ],
+    indirect=["device"],
 )
 def test_odd_counts(device, format, count, top_k):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_experts": count}
@@ -29,13 +32,13 @@ def test_odd_counts(device, format, count, top_k):
     assert_close(format, torch.cat(outputs), torch.cat([wanted[:2], wanted]))
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 700])
+@each_decoder(1, 40, 700)
 def test_the_scale_spares_the_shared_expert(device, format, tokens):
     layer = quantize(constant_layer(device, torch.bfloat16, [1] * EXPERTS, shared=10, top_k=4, scale=2.5), format)
     assert (layer(torch.ones(tokens, HIDDEN, device=device, dtype=torch.bfloat16)) == 12.5).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 700])
+@each_decoder(1, 40, 700)
 def test_weighted_outputs_may_exceed_the_range_of_fp16(device, format, tokens):
     outputs = [49_152, 49_152, -32_768, -32_768]  # every format holds these exactly
     layer = quantize(constant_layer(device, torch.float16, outputs * 4, top_k=4, scale=4), format)
@@ -57,11 +60,11 @@ def test_more_rows_than_a_grid_has_blocks_and_activations_past_32_bit_offsets(fo
     assert_close(format, y, expected(experts, x[sample], ids[sample], weights[sample]))
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-def test_weights_past_32_bit_offsets(format):
+@each_decoder(cpu=False)
+def test_weights_past_32_bit_offsets(device, format):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_experts": 1}
-    one = packed_layer("cuda", format, router=RouterConfig(top_k=1), **sizes).experts
+    one = packed_layer(device, format, router=RouterConfig(top_k=1), **sizes).experts
     count = 288 * format.values_per_byte
 
     def as_last(tensor):
@@ -73,7 +76,7 @@ def test_weights_past_32_bit_offsets(format):
     bundle = bundle._make(p.having({name: as_last(t) for name, t in p.tensors().items()}) for p in bundle)
     assert bundle.gate_up.weight.nbytes > 2**31
     for tokens in (8, 300, 20_000):
-        x, weights = randn(tokens, 1024, device="cuda", seed=tokens), torch.ones(tokens, 1, device="cuda")
-        ids = torch.zeros(tokens, 1, dtype=torch.int32, device="cuda")
+        x, weights = randn(tokens, 1024, device=device, seed=tokens), torch.ones(tokens, 1, device=device)
+        ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
         y = fused.experts(x, ids + count - 1, weights, bundle, one.activation)
         assert_close(format, y[-300:], expected(one, x[-300:], ids[-300:], weights[-300:]))

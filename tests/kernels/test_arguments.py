@@ -11,14 +11,17 @@ from moe_layer.errors import KernelError
 from moe_layer.formats import FORMATS
 from moe_layer.jit.arguments import Struct
 from moe_layer.kernels import CARDS, dense_routing
-from moe_layer.kernels.layer_plan import kernels_for
+from moe_layer.kernels.layer_plan import kernels_for, shape_of
 from moe_layer.kernels.packing import packing_of
 from moe_layer.kernels.source import COUNTERS, define
+from moe_layer.kernels.strips import plan_strips
 from tests.builders import FULL, GROUPED_ROUTER, make_config
 
 CARD = CARDS["sm_80"]  # whose headers parse quickest
+SHAPE = shape_of(make_config(), torch.bfloat16)
 KERNELS = [
     *kernels_for(make_config(**FULL), torch.bfloat16, CARD, FORMATS["fp8_block"]()),
+    plan_strips((None, SHAPE.gate_up, None, SHAPE.down), 1, SHAPE.top_k, None, SHAPE.dtype, CARD).kernel,
     dense_routing.dense_kernel(GROUPED_ROUTER, 16, False, CARD),
     dense_routing.dense_backward_kernel(GROUPED_ROUTER, 16, CARD),
     dense_routing.loss_kernel(CARD),

@@ -22,6 +22,7 @@ from moe_layer.kernels import remembered
 from moe_layer.ops import checks
 from tests import oracle
 from tests.builders import FULL, HIDDEN, make_layer, make_routing, misaligned, randn, strided, transposed
+from tests.kernels.forcing import DECODERS, forced
 from tests.kernels.pretend import forget_plans
 
 
@@ -44,8 +45,14 @@ def repeated(card, monkeypatch):
     return repeated
 
 
+@pytest.fixture(params=DECODERS)
+def decoder(request, card):
+    with forced(request.param):
+        yield request.param
+
+
 @pytest.mark.parametrize("format", [None, *FORMATS])
-def test_a_repeated_call_launches_the_same_on_its_own_tensors(card, repeated, monkeypatch, format):
+def test_a_repeated_call_launches_the_same_on_its_own_tensors(card, decoder, repeated, monkeypatch, format):
     layer = make_layer("cpu", **FULL, intermediate_size=128)
     layer = quantize(layer, format) if format else layer
     scratch, y = torch.empty(2**23, dtype=torch.bfloat16), torch.empty(3, HIDDEN, dtype=torch.bfloat16)
@@ -59,7 +66,7 @@ def test_a_repeated_call_launches_the_same_on_its_own_tensors(card, repeated, mo
         again, card.launches = card.launches, []
         forget_plans()
         assert not repeated(call, *new)
-        assert again == card.launches and "moe_stream_gemms" in dict(again)
+        assert again == card.launches and f"moe_{decoder}_gemms" in dict(again)
 
 
 @pytest.mark.parametrize("format", [None, Int4(group_size=32, zero_points=True)], ids=["dense", "int4"])
@@ -179,7 +186,7 @@ def test_a_guarded_call_is_not_repeated_for_autograd_or_a_tracer(guarded, repeat
     assert layer(x).requires_grad
 
 
-def test_two_rules_on_the_same_weights_are_both_remembered(card, repeated):
+def test_two_rules_on_the_same_weights_are_both_remembered(card, decoder, repeated):
     layer, x, launches = make_layer("cpu"), randn(3, HIDDEN, device="cpu"), []
     configs = layer.config, replace(layer.config, router=replace(layer.config.router, top_k=1))
     for turn in range(6):
@@ -198,7 +205,7 @@ def test_no_tensor_is_kept(guarded):
     assert not any(storage() is not None for storage in held)
 
 
-def test_threads_launch_on_their_own_tensors(card, monkeypatch):
+def test_threads_launch_on_their_own_tensors(decoder, monkeypatch):
     layer, inputs, launched = make_layer("cpu"), [randn(3, HIDDEN, device="cpu") for _ in range(4)], threading.local()
 
     def start(launch, stream):

@@ -36,11 +36,7 @@ def make(name):
 
 
 def assert_right(layer, y, x, ids, weights):
-    if layer.experts.format is None:
-        oracle.assert_tokens_close(y, oracle.layer(layer, x, ids, weights))
-        return
-    errors = oracle.token_errors(y, cases.expected(layer.experts, x, ids, weights))
-    assert errors.median() <= 0.015 and errors.max() <= (0.08 if layer.experts.format.name == "fp8_block" else 0.015)
+    cases.assert_close(layer.experts.format, y, cases.expected(layer.experts, x, ids, weights))
 
 
 @pytest.mark.parametrize("name", [None, *FORMATS])
@@ -86,6 +82,7 @@ def test_the_order_of_tiles_changes_no_bit(replanned, experts):
 @pytest.mark.parametrize("tokens", [5, 48, 64])
 def test_the_stream_kernel_with_any_parts_and_blocks(replanned, name, tokens):
     layer, plan_stream = make(name), planner.plan_stream
+    replanned.setattr(planner, "choose_strips", lambda *_: False)
     x = randn(tokens, SHAPE["hidden_size"], device="cuda")
     ids, weights = make_routing(tokens, "cuda", experts=SHAPE["num_experts"])
     for expert, share in enumerate((1.0, 0.7, 0.4)):  # experts with every width of tile

@@ -11,6 +11,7 @@ from moe_layer.formats import Projection
 from moe_layer.ops import fused
 from moe_layer.weights import ExpertWeights
 from tests import oracle
+from tests.kernels.forcing import each_decoder
 
 WIDTH = 128
 LIMITS = {"clamp_swiglu": 1000.0, "swiglu_clamp": 1000.0}
@@ -22,7 +23,7 @@ def exact(gate, up, activation):
     return oracle.activate(torch.cat([gate, up], 1) if activation.gated else gate, activation)
 
 
-@pytest.mark.parametrize("tokens", [8, 512], ids=["stream", "tile"])
+@each_decoder(8, 512)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_within_two_units_in_the_last_place(device, name, dtype, tokens):

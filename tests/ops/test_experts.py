@@ -14,6 +14,7 @@ from tests.builders import (
     EXPERTS,
     HIDDEN,
     TOKEN_COUNTS,
+    changed,
     dense_experts,
     interleaved,
     make_experts,
@@ -26,6 +27,7 @@ from tests.builders import (
     strided,
     transposed,
 )
+from tests.kernels.forcing import each_decoder
 from tests.oracle import assert_tokens_close
 
 SWIGLU = Activation(name="swiglu")
@@ -48,29 +50,43 @@ def check(experts, activation=SWIGLU, token_counts=FEW_AND_MANY, top_k=4, **opti
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_decoder()
 def test_every_token_count(device, dtype, bias):
     check(make_experts(device, dtype, expert_bias=bias), token_counts=(0, *TOKEN_COUNTS))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@each_decoder()
 def test_every_activation(device, name):
     activation = Activation(name=name, **PARAMETERS.get(name, {}))
     check(make_experts(device, activation=activation, expert_bias=True), activation)
 
 
-@pytest.mark.parametrize("layout", ["transposed", "interleaved", "both"])
-def test_other_weight_layouts(device, layout):
+@each_decoder()
+def test_interleaved_weights(device):
+    check(interleaved(make_experts(device, expert_bias=True)))
+
+
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_transposed_weights(device, is_interleaved):
+    experts = stored_in_out(make_experts(device, expert_bias=True))
+    check(interleaved(experts) if is_interleaved else experts)
+
+
+@each_decoder()
+def test_misaligned_biases(device):
     experts = make_experts(device, expert_bias=True)
-    experts = experts if layout == "transposed" else interleaved(experts)
-    check(experts if layout == "interleaved" else stored_in_out(experts))
+    check(changed(experts, **{name: {"bias": misaligned(each.bias)} for name, each in experts._asdict().items()}))
 
 
 @pytest.mark.parametrize("top_k", [1, 4])
+@each_decoder()
 def test_weights_on_the_inputs(device, top_k):
-    check(make_experts(device), top_k=top_k, weight_inputs=True)
+    check(make_experts(device), token_counts=(2, *FEW_AND_MANY), top_k=top_k, weight_inputs=True)
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(72, 40), (2880, 2880)])
+@each_decoder()
 def test_odd_widths(device, hidden, intermediate):
     on_cpu = device == "cpu"
     dtype = torch.float32 if on_cpu and hidden > 1000 else torch.bfloat16  # many CPUs multiply bf16 very slowly
@@ -79,12 +95,15 @@ def test_odd_widths(device, hidden, intermediate):
 
 
 @pytest.mark.parametrize(("count", "top_k"), [(1, 1), (3, 3), (60, 60), (384, 10), (513, 33), (2304, 6)])
+@each_decoder()
 def test_odd_counts(device, count, top_k):
     shapes = ((count, 128, 64), (count, 64, 64))
     experts = dense_experts(*(randn(*shape, device=device, seed=shape[1], std=0.125) for shape in shapes))
     check(experts, token_counts=(2, 150), top_k=top_k)
+    check(experts, token_counts=[4], top_k=min(top_k, 32))  # the most that the strip kernel takes
 
 
+@each_decoder()
 def test_random_skewed_routing_with_repeated_and_foreign_ids(device):
     experts, rng = make_experts(device, expert_bias=True), random.Random(0)
     for seed in range(16):
@@ -98,6 +117,7 @@ def test_random_skewed_routing_with_repeated_and_foreign_ids(device):
 
 @pytest.mark.parametrize("weight_inputs", [False, True])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@each_decoder()
 def test_foreign_slots_are_skipped_whatever_their_weight(device, dtype, weight_inputs):
     experts = make_experts(device, num_experts=4, expert_bias=True)
     far = 2**31 - 1 if dtype == torch.int32 else 2**32 + 1
@@ -109,15 +129,18 @@ def test_foreign_slots_are_skipped_whatever_their_weight(device, dtype, weight_i
         y = fused.experts(x, ids, weights, experts, SWIGLU, weight_inputs=weight_inputs)
         assert not y[1].any()
         assert_tokens_close(y, oracle.experts(x, ids, weights, experts, SWIGLU, weight_inputs))
+    poison(device)
+    assert not fused.experts(x[:2], ids[[1, 1]], weights[[1, 1]], experts, SWIGLU, weight_inputs=weight_inputs).any()
 
 
+@each_decoder()
 def test_a_repeated_id_counts_twice(device):
     experts, x = make_experts(device, num_experts=4, expert_bias=True), randn(1, HIDDEN, device=device)
     ids, weights = torch.tensor([[3, 3]], device=device), torch.tensor([[0.25, 0.75]], device=device)
     assert_tokens_close(fused.experts(x, ids, weights, experts, SWIGLU), oracle.one_expert(x, experts, 3, SWIGLU))
 
 
-@pytest.mark.parametrize("tokens", FEW_AND_MANY)
+@each_decoder(*FEW_AND_MANY)
 def test_layouts_and_dtypes_of_the_arguments_do_not_change_the_bits(device, tokens):
     experts, x = make_experts(device), randn(tokens, HIDDEN, device=device)
     ids, weights = make_routing(tokens, device)
@@ -137,7 +160,7 @@ def test_layouts_and_dtypes_of_the_arguments_do_not_change_the_bits(device, toke
     assert torch.equal(compiled(*views, experts, SWIGLU), expected)
 
 
-@pytest.mark.parametrize("tokens", FEW_AND_MANY)
+@each_decoder(*FEW_AND_MANY)
 def test_nan_in_an_unchosen_expert_stays_there(device, tokens):
     experts, x = make_experts(device, expert_bias=True), randn(tokens, HIDDEN, device=device)
     ids, weights = make_routing(tokens, device, experts=EXPERTS // 2)
@@ -176,15 +199,15 @@ def test_activations_past_32_bit_offsets():
     assert_tokens_close(y, oracle.experts(x[sample], ids[sample], weights[sample], experts, SWIGLU))
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-def test_weights_past_32_bit_offsets():
+@each_decoder(cpu=False)
+def test_weights_past_32_bit_offsets(device):
     shapes = ((288, 8192, 1024), (288, 1024, 4096))
-    experts = dense_experts(*(torch.zeros(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes))
+    experts = dense_experts(*(torch.zeros(shape, device=device, dtype=torch.bfloat16) for shape in shapes))
     for weight in (experts.gate_up.weight, experts.down.weight):
-        weight[287] = randn(*weight.shape[1:], device="cuda", std=0.02)
+        weight[287] = randn(*weight.shape[1:], device=device, std=0.02)
     for tokens in (2, 300, 20_000):
-        x = randn(tokens, 1024, device="cuda", seed=tokens)
-        ids, weights = torch.full((tokens, 1), 287, device="cuda"), torch.ones(tokens, 1, device="cuda")
+        x = randn(tokens, 1024, device=device, seed=tokens)
+        ids, weights = torch.full((tokens, 1), 287, device=device), torch.ones(tokens, 1, device=device)
         y = fused.experts(x, ids, weights, experts, SWIGLU)
         assert_tokens_close(y[-300:], oracle.one_expert(x[-300:], experts, 287, SWIGLU))

@@ -8,16 +8,7 @@ from moe_layer import RouterConfig, ops
 from moe_layer.ops import fused
 from moe_layer.weights import RouterWeights
 from tests import oracle
-from tests.builders import EXPERTS, GROUPED_ROUTER, HIDDEN, PLAIN_ROUTER, make_layer, poison, randn, strided
-
-RULES = {
-    "softmax": PLAIN_ROUTER,
-    "unnormalised": RouterConfig(top_k=4, renormalize=False, scale=16.0),
-    "after_top_k": RouterConfig(top_k=4, score_after_top_k=True, renormalize=False, selection_bias=True, bias=True),
-    "grouped_sigmoid": GROUPED_ROUTER,
-    "grouped_by_best": RouterConfig(top_k=3, num_groups=8, top_groups=3, group_score_experts=1, renormalize=False),
-    "sqrt_softplus": RouterConfig(top_k=4, score="sqrt_softplus", selection_bias=True, epsilon=0.5),
-}
+from tests.builders import EXPERTS, GROUPED_ROUTER, HIDDEN, PLAIN_ROUTER, RULES, make_layer, poison, randn, strided
 
 
 def route(device, logits, bias=None, **fields):
