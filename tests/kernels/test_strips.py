@@ -1,0 +1,205 @@
+"""What is particular to the strip kernel. Tests marked `each_decoder` hold what it shares with the stream kernel."""
+
+import math
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from moe_layer import Activation
+from moe_layer.formats import Fp8Block, Int4, Int8
+from moe_layer.kernels import CARDS
+from moe_layer.ops import fused
+from tests import oracle
+from tests.builders import (
+    EXPERTS,
+    FULL,
+    RULES,
+    interleaved,
+    make_layer,
+    make_routing,
+    poison,
+    randn,
+    strided,
+)
+from tests.formats import cases
+from tests.kernels.forcing import forced
+
+pytestmark = pytest.mark.gpu
+
+# The output has more strips than an H100 has SMs, so every running block can be waiting for one that has not started.
+WIDE = FULL | {"hidden_size": 2176, "intermediate_size": 384, "shared_intermediate_size": 328}
+
+
+def each(formats):
+    return pytest.mark.parametrize("format", formats, ids=str)
+
+
+@contextmanager
+def only_strips(**changes):
+    with forced("strip", **changes) as plans:
+        yield plans
+    assert all(plan.strips for plan in plans)
+
+
+def make(format, dtype=torch.bfloat16, **fields):
+    return cases.packed_layer("cuda", format, dtype, **fields) if format else make_layer("cuda", dtype, **fields)
+
+
+def batches(layer, counts=(1, 2, 8)):
+    hidden, dtype = layer.config.hidden_size, layer.experts.dtype
+    return [randn(count, hidden, device="cuda", dtype=dtype, seed=count) for count in counts]
+
+
+def run(call, *arguments):
+    """The results of one call for each batch, joined. Each is made twice on poisoned memory, for the same bits."""
+    results = []
+    for batch in [*zip(*arguments, strict=True)] * 2:
+        poison("cuda")
+        results.append(call(*batch))
+    first, second = torch.cat(results).chunk(2)
+    assert torch.equal(first, second)
+    return first
+
+
+def routed(layer, inputs):
+    """The joined batches, ids and weights. Each batch is routed alone, for the logits that the whole layer sees."""
+    return [torch.cat(parts) for parts in zip(*((x, *layer.router(x)) for x in inputs), strict=True)]
+
+
+def check(layer, counts=(1, 2, 8), **changes):
+    inputs = batches(layer, counts)
+    with only_strips(**changes) as plans:
+        y = run(layer, inputs)
+    cases.assert_close(layer.experts.format, y, cases.expected_of_layer(layer, *routed(layer, inputs)))
+    return plans
+
+
+def check_given(layer, counts, top_k):
+    inputs, experts = batches(layer, counts), layer.config.num_experts
+    routings = [make_routing(count, "cuda", top_k, experts, seed=count) for count in counts]
+    arguments = (inputs, *zip(*routings, strict=True))
+    with only_strips() as plans:
+        y = run(layer.experts, *arguments)
+    cases.assert_close(layer.experts.format, y, cases.expected(layer.experts, *map(torch.cat, arguments)))
+    return plans
+
+
+@each([None, *cases.DEFAULTS])
+def test_any_blocks_and_passes(format):
+    """One block has many batches of strips, and a grid that the card cannot hold at once makes blocks claim more."""
+    layer = make(format, **WIDE)
+    inputs, (ids, weights) = batches(layer, (1, 8)), make_routing(8, "cuda")
+    ids[:, 0], ids[1::2, 1], ids[2] = 5, -1, EXPERTS
+    wanted = cases.expected_of_layer(layer, *routed(layer, inputs))
+    wanted = torch.cat([wanted, cases.expected(layer.experts, inputs[1], ids, weights)])
+    for blocks, task_steps in product((1, 7, 133, 1000), (None, 1, 4)):
+        with only_strips(blocks=blocks, task_steps=task_steps):
+            y = torch.cat([run(layer, inputs), run(layer.experts, inputs[1:], [ids], [weights])])
+        try:
+            cases.assert_close(format, y, wanted)
+        except AssertionError as error:
+            error.add_note(f"{blocks} blocks, {task_steps} steps in a pass")
+            raise
+
+
+@pytest.mark.parametrize(("arch", "counts"), [("sm_80", (1, 8)), ("sm_86", (1,))])
+def test_the_plan_for_a_card_with_less_shared_memory(arch, counts):
+    card = CARDS[arch]
+    if card.shared_bytes > torch.cuda.get_device_properties(0).shared_memory_per_block_optin:
+        pytest.skip("this GPU has less still")
+    check(make(None, **WIDE), counts, sms=card.sms, shared_bytes=card.shared_bytes)
+
+
+@each([None, Int4(), Fp8Block()])
+@pytest.mark.large
+def test_tokens_that_do_not_fit_in_shared_memory(format):
+    (plan,) = check(make(format, **FULL | {"hidden_size": 32_896, "intermediate_size": 128}), [8])
+    assert all(cut.steps > cut.task_steps for cut in plan.strips.cuts[:2])
+
+
+@each([None, *cases.DEFAULTS])
+@pytest.mark.parametrize(("tokens", "top_k"), [(8, 16), (4, 32)])
+def test_the_most_slots_with_activations_that_do_not_fit(format, tokens, top_k):
+    layer = make(format, hidden_size=256, intermediate_size=2176, num_experts=40, expert_bias=True)
+    (plan,) = check_given(layer, [tokens], top_k)
+    assert plan.strips.cuts[3].steps > plan.strips.cuts[3].task_steps
+
+
+@each(cases.VARIANTS)
+def test_each_option_of_a_format_in_fp16(format):
+    check_given(make(format, torch.float16, expert_bias=True), range(1, 9), top_k=3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "experts", "top_k"),
+    [
+        ("softmax", 1, 1),
+        ("unnormalised", 3, 3),
+        ("after_top_k", 60, 7),
+        ("grouped_by_best", 384, 10),
+        ("sqrt_softplus", 513, 15),
+        ("grouped_sigmoid", 2304, 5),
+    ],
+)
+def test_each_rule_among_odd_counts_of_experts(rule, experts, top_k):
+    check(make(None, num_experts=experts, router=replace(RULES[rule], top_k=top_k), expert_bias=True), range(1, 9))
+
+
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize("logits_dtype", ["input", "float32"])
+def test_a_router_in_fp32_whose_logits_come_from_cublas(logits_dtype, gate):
+    layer = make(None, **FULL | {"router": replace(FULL["router"], logits_dtype=logits_dtype), "shared_gate": gate})
+    layer.router.float()
+    check(layer)
+
+
+def test_ungated_widths_that_end_in_half_a_strip():
+    widths = {"hidden_size": 136, "intermediate_size": 72, "shared_intermediate_size": 200}
+    for blocks in (None, 1):
+        check(make(None, activation="relu2", **FULL | widths), blocks=blocks)
+
+
+def run_bundles(layer, experts, shared, inputs):
+    router, rule, activation = layer.router._weights(), layer.config.router, layer.experts.activation
+    with only_strips():
+        return run(lambda x: fused.moe(x, router, rule, experts, shared, activation), inputs)
+
+
+@each([None, Int4(), Fp8Block()])
+@pytest.mark.parametrize("gate", [False, True])
+def test_a_shared_expert_whose_matrices_each_have_their_own_stride(format, gate):
+    layer = make(format, **FULL | {"shared_intermediate_size": 328, "shared_gate": gate})
+    shared, inputs = layer.shared._weights(), batches(layer)
+    top, up = shared.gate_up.chunk(2)
+    shared = shared._replace(gate_up=top, up=strided(up, math.nan, 8), down=strided(shared.down, math.nan, 24))
+    y = run_bundles(layer, layer.experts._weights(), shared, inputs)
+    cases.assert_close(format, y, cases.expected_of_layer(layer, *routed(layer, inputs)))
+
+
+def test_interleaved_experts_beside_a_shared_one_that_is_not():
+    activation = Activation(name="gpt_oss", limit=1.5)
+    layer = make(None, torch.float16, activation=activation, **FULL, hidden_size=136, intermediate_size=72)
+    experts, shared, inputs = interleaved(layer.experts._weights()), layer.shared._weights(), batches(layer)
+    x, ids, weights = routed(layer, inputs)
+    wanted = oracle.experts(x, ids, weights, experts, activation) + oracle.shared(x, shared, activation)
+    oracle.assert_tokens_close(run_bundles(layer, experts, shared, inputs), wanted)
+
+
+@each([None, Fp8Block(), Int4(group_size=32, zero_points=True), Int8(), Int8(group_size=32)])
+@pytest.mark.parametrize("blocks", [None, 1])
+def test_nan_in_an_expert_reaches_only_the_tokens_that_chose_it(format, blocks):
+    """Rows end within a step, where a stage must keep nothing of the expert before, nor read the one after."""
+    experts = make(format, hidden_size=160, intermediate_size=96, expert_bias=True).experts
+    x, (ids, weights) = randn(8, 160, device="cuda"), make_routing(8, "cuda", experts=EXPERTS - 1)
+    ids += ids >= 7
+    ids[0, 0], ids[1, 0], ids[2, 0] = 7, 6, 8
+    with only_strips(blocks=blocks):
+        clean = experts(x, ids, weights)
+        for tensor in (*experts.parameters(), *experts.buffers()):
+            if tensor.is_floating_point() and tensor.element_size() > 1:
+                tensor[7] = math.nan
+        y = experts(x, ids, weights)
+    assert y[0].isnan().all() and torch.equal(y[1:], clean[1:])
