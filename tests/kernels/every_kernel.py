@@ -14,12 +14,13 @@ from moe_layer.compat import transformer_engine
 from moe_layer.formats import FORMATS
 from moe_layer.kernels import planner
 from tests.builders import EXPERTS, FULL, make_layer, make_routing, randn, transposed
+from tests.kernels.forcing import DECODERS, forced
 from tests.kernels.pretend import forget_plans
 
 HIDDEN = 640  # deep enough to go round the ring of stages
 
 
-def forced(index):
+def forced_tile(index):
     def choose(projection, rows, gather, device):
         variants = planner.tile_variants(projection.packing, gather, device)
         return variants[index % len(variants)], variants[index % len(variants)].tokens
@@ -34,14 +35,21 @@ def calls(device, format=None, **fields):
     x = randn(203, layer.config.hidden_size, device=device)
     ids, weights = make_routing(len(x), device)
     ids[:, 0], ids[::3, 1], ids[1::3, 1] = 5, -1, EXPERTS
-    for tokens in (1, 7, 45):
-        layer(x[:tokens].clone())
-    layer.experts(x[:5], ids[:5], weights[:5])
+    for decoder in DECODERS:
+        with forced(decoder):
+            layer(x[:1].clone())
+            layer(x[:7].clone())
+            layer.experts(x[:5], ids[:5], weights[:5])
+    with forced("strip", blocks=300, task_steps=2):  # more than the card has SMs
+        layer(x[:3].clone())
+    with forced("strip", blocks=2, task_steps=1):
+        layer.experts(x[:2], ids[:2], weights[:2])
+    layer(x[:45].clone())
     layer.batch_invariant = True  # for our own logits: initcheck does not see what cuBLAS stores by TMA
     layer(x[:70])
     layer.batch_invariant = False
     for index in range(3):
-        with forced(index):
+        with forced_tile(index):
             layer.experts(x, ids, weights)
     forget_plans()
 
