@@ -52,6 +52,18 @@ def test_dispatch_is_a_stable_sort_that_skips_foreign_ids(device, experts):
         check_dispatch(ids if tokens % 2 else ids.int(), experts)
 
 
+@pytest.mark.parametrize("experts", [16, 513, 4096])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_dispatch_on_both_sides_of_each_size_at_which_it_splits_differently(device, dtype, experts):
+    generator = torch.Generator(device).manual_seed(experts)
+    for size, more in itertools.product((256, 512, 1024, 4096, 8192, 16_384), (-1, 0, 1)):
+        ids = torch.randint(-2, experts + 2, (size + more, 1), device=device, dtype=dtype, generator=generator)
+        ids[::3] = experts // 2  # a run that takes slots from every warp
+        if dtype == torch.int64:
+            ids[1::7] += 2**32
+        check_dispatch(ids, experts)
+
+
 def test_dispatch_of_awkward_ids(device):
     check_dispatch(ints([[2**32 + 1, 1], [-(2**32) + 2, 2**63 - 1]], device, torch.int64), EXPERTS)
     check_dispatch(torch.full((5000, 2), EXPERTS - 1, device=device), EXPERTS)
