@@ -8,7 +8,7 @@
 //   expand<Element>(...) turns into the MMA's A fragments
 //   scale(...)           without kScalesSums, the scale that `expand<Element, false>` leaves out of a matrix
 //   Scales<kDepth>       a block's part of the planes in a stage of kDepth, which
-//   load_scales(...)     copies with cp.async, in the whole weight warp
+//   load_scales(...)     copies with cp.async, in a whole warp, for a BlockPlace or a StripPlace
 //   sum_scale(...)       with kScalesSums, where the value lies whose
 //   factor(...)          multiplies a weight row's sums in the epilogue
 #pragma once

@@ -93,8 +93,9 @@ struct Products {
         u32 b[4];
         load_tokens(b, tokens, octet, half);
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
+        for (int k = 0; k < 4; ++k) {
           mma_sync<fp16>(product + 4 * octet, fragments[k], widen_e4m3(b[k], false), widen_e4m3(b[k], true));
+        }
       }
     }
     meanwhile();

@@ -2,8 +2,8 @@
 //
 // A counting sort. Each block owns a run of slots, and each of its warps a run of those. A block must know how many
 // slots each expert has, in all and before its own. It counts few slots itself. For many, a first launch (`count_only`)
-// writes each block's histogram, and the second starts by summing them. No block waits for another. Ids outside [0,
-// experts) get no row.
+// writes each block's histogram, and the second starts by summing them. No block waits for another.
+// Ids outside [0, experts) get no row.
 #pragma once
 
 #include "common/grid.cuh"

@@ -36,8 +36,8 @@ struct Logits {
   static MOE_DEVICE void run(const Args& args) {
     __shared__ float sums[kWarps][C::kTokens][8];
     const int lane = lane_index(), warp = threadIdx.x / 32;
-    const u32 token_block =
-        args.tokens > C::kTokens ? blockIdx.x / args.across : 0;  // a decode call cannot wait for it
+    // A decode call is spared the division's latency.
+    const u32 token_block = args.tokens > C::kTokens ? blockIdx.x / args.across : 0;
     const int first_token = token_block * C::kTokens;
     const int first_expert = (blockIdx.x - token_block * args.across) * args.experts_per_block;
     const bool is_gate = first_expert >= args.experts;

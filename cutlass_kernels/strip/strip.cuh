@@ -3,6 +3,7 @@
 // Every block routes for itself. It takes a share of the gate/up strips, and then some strips of the output, over all
 // the chosen experts, so that no sum crosses blocks. Each warp loads its own weights, some steps ahead of its products
 // and from one task into the next, so HBM stays busy while the activations pass between the blocks.
+// schedule.cuh says what strips, steps and tasks are.
 //
 // Shares are claimed from a counter. A block that tires of waiting for activations claims another share, if one is
 // left. So it waits only for work that a running block has claimed, however few blocks the GPU runs at a time.
@@ -99,8 +100,8 @@ struct StripGemms {
           const float scale = gemm.scales ? shared.ring.block_scales[stage][warp][i / 2] : 1.0f;
           sums[i] = fmaf(products[i], scale * kE4m3Scale * scales[i % 2][step], sums[i]);
         }
-      } else if (F::kBits == 4 &&
-                 (task.step + step) * kStepDepth<F> + 128 >= gemm.depth) {  // thin experts have no more
+      } else if (F::kBits == 4 && (task.step + step) * kStepDepth<F> + 128 >= gemm.depth) {
+        // The rows end within half of this step, as all of a thin expert's do.
         shared.ring.template multiply<F, 128>(sums, stage, tokens + step * kStepBytes);
       } else {
         shared.ring.template multiply<F>(sums, stage, tokens + step * kStepBytes);
