@@ -79,6 +79,12 @@ struct ScalesByRow {
   static MOE_DEVICE float factor(float scale) { return scale; }
 };
 
+// A 4-bit value becomes a bf16 soonest as a subnormal. The factor that lifts it, times its scale, would overflow. So
+// such weights stay 2^kHeadroom times too small, and their sums are multiplied by kSumFactor.
+inline constexpr int kHeadroom = 48;
+template <class Format, class Element>
+inline constexpr float kSumFactor = 1.0f;
+
 template <class Element>
 struct PairOf {
   using Type = __half2;
@@ -95,6 +101,8 @@ MOE_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   return reinterpret_cast<const To&>(from);
 }
+
+MOE_DEVICE Pair<bf16> power_of_two(int exponent) { return bit_cast<Pair<bf16>>((127 + exponent) * 0x00800080); }
 
 // (word & mask) ^ bits. The compiler would make two instructions of it.
 MOE_DEVICE u32 masked_xor(u32 word, u32 mask, u32 bits) {

@@ -1,4 +1,4 @@
-// weight = e2m1 * 2^(scale - 127), in groups of 32. In bf16 the result is exact.
+// weight = e2m1 * 2^(scale - 127), in groups of 32. In bf16 the result is exact; see kHeadroom.
 //
 // A value's sign and its three other bits, put at bits 15 and 8..6 of a bf16, make it 2^-126 times too small; the
 // subnormals line up. The stored order lets one shift do that for three of a word's four pairs.
@@ -52,12 +52,21 @@ struct Mxfp4 : E2m1<unsigned char> {
     using Two = Pair<bf16>;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      // Together, 2^126 and the scale could overflow.
-      const Two value = __hmul2(pair(fetched.words[i / 4], i % 4), bit_cast<Two>(0x7e807e80));
-      const Two scale = bit_cast<Two>(fetched.scales[i / 4] * 0x00800080);
-      fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(kScaled ? __hmul2(value, scale) : value);
+      const Two raw = pair(fetched.words[i / 4], i % 4), scale = bit_cast<Two>(fetched.scales[i / 4] * 0x00800080);
+      Two value;
+      if constexpr (kIsBf16<Element>) {
+        const Two lift = power_of_two(126 - kHeadroom);
+        value = __hmul2(raw, kScaled ? __hmul2(scale, lift) : lift);
+      } else {
+        value = __hmul2(raw, power_of_two(126));
+        if constexpr (kScaled) value = __hmul2(value, scale);
+      }
+      fragment_of(fragments, i / 4, i % 4) = from_bf16<Element>(value);
     }
   }
 };
+
+template <>
+inline constexpr float kSumFactor<Mxfp4, bf16> = float(1ull << kHeadroom);
 
 }  // namespace moe

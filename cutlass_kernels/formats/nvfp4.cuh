@@ -25,7 +25,7 @@ struct Nvfp4 : E2m1<unsigned short> {  // a run of 32 values has two scales
       // Each byte and its sign fill a half. In a bf16's places, an e4m3's bits make it 2^120 times too small.
       u32 spread;
       asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(spread) : "r"(fetched.scales[m]));
-      const Two lift = bit_cast<Two>(0x7b007b00);  // 2^119
+      const Two lift = power_of_two(119);
       const Two scales = __hmul2(__hmul2(bit_cast<Two>(spread << 4 & 0x87f087f0), lift), lift);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {

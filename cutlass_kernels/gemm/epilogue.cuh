@@ -19,6 +19,9 @@ struct Epilogue {
 
   static constexpr bool kQuantizes = C::Format::kFp8Tokens && Op::kActivation != Activation::none;
 
+  // Applied last: all of a wide tile's sums at once would spill.
+  static constexpr float kFactor = kSumFactor<typename C::Format, Element>;
+
   static constexpr int kHalfRows = Op::kInterleaved ? 2 : 1;  // times the columns
 
   // The weight row of which this lane reads one value for its warp, whose rows are 16 of each block.
@@ -52,16 +55,17 @@ struct Epilogue {
     float out[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      const auto sum = [&](int block, int half) { return sums.at(block, half, octet, i) * kFactor; };
       if constexpr (Op::kInterleaved) {
         // Even rows are gates. Their lanes finish the first half's channels, and the odd rows' lanes the second's.
         const bool odd = lane_index() / 4 % 2;
-        const float first = sums.at(block, 0, octet, i), second = sums.at(block, 1, octet, i);
+        const float first = sum(block, 0), second = sum(block, 1);
         const float other = __shfl_xor_sync(kAllLanes, odd ? first : second, 4);
         out[i] = activate<Op::kActivation>(odd ? other : first, odd ? second : other, args);
       } else if constexpr (Op::kGated) {
-        out[i] = activate<Op::kActivation>(sums.at(0, half, octet, i), sums.at(1, half, octet, i), args);
+        out[i] = activate<Op::kActivation>(sum(0, half), sum(1, half), args);
       } else {
-        out[i] = activate<Op::kActivation>(sums.at(block, half, octet, i));
+        out[i] = activate<Op::kActivation>(sum(block, half));
       }
     }
     const u32 packed = pack<Element>(out[0], out[1]);
@@ -132,7 +136,7 @@ struct Epilogue {
     if (gemm.bias) {
       const BlockPlace place = lanes_row(gemm, work, column);
       const i64 first = i64(place.expert * place.halves + place.half) * kHalfRows * gemm.columns;
-      by_row(sums, float(static_cast<const Element*>(gemm.bias)[first + place.row]),
+      by_row(sums, float(static_cast<const Element*>(gemm.bias)[first + place.row]) * (1.0f / kFactor),
              [](float& sum, float bias) { sum += bias; });
     }
 #pragma unroll

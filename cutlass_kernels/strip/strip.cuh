@@ -115,6 +115,7 @@ struct StripGemms {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = i / 2 * 8 + lane / 4;
+      sums[i] *= kSumFactor<F, Element>;
       if constexpr (F::kScalesSums) {
         if (F::kExpands || !gemm.scales) sums[i] *= F::factor(values.scales[row]);
       }

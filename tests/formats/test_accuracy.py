@@ -131,7 +131,7 @@ def test_batch_invariance(device, format):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@each([Int8(), Int8(group_size=32), Nvfp4()])
+@each([Int8(), Int8(group_size=32), Int4(), Mxfp4(), Nvfp4()])
 def test_every_stored_value_and_scale_expands_as_specified(device, format, dtype):
     """Other quantisers use codes that ours does not, such as subnormal scales. An identity reads the weights back."""
     down = packed_layer(device, format, dtype).experts._weights().down
@@ -140,6 +140,9 @@ def test_every_stored_value_and_scale_expands_as_specified(device, format, dtype
     if format.name == "nvfp4":
         down.scales.random_(256, generator=generator)[down.scales & 127 == 127] = 0  # all but NaN
         down.global_scales.fill_(1)[1] = 0.25
+    elif format.bits == 4 and dtype is torch.bfloat16:  # the documented range of the scales
+        exponents = torch.randint(-70, 42, down.scales.shape, device=device, generator=generator)
+        down.scales.copy_(exponents + 127 if format.name == "mxfp4" else down.scales.frexp().mantissa * 2.0**exponents)
     eye = torch.eye(down.shape[2], device=device, dtype=dtype)
     y = fused.project(eye, eye.new_tensor([0, 0] + [1] * 15, dtype=torch.int32) * len(eye), down)
     assert torch.equal(y.T, decode(down)[1].to(dtype))
