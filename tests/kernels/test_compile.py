@@ -38,7 +38,12 @@ def test_every_kernel_of_a_dense_layer():
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_packed_formats(format):
-    assert_clean(kernels_at((1, 16384), H100, format()))
+    assert_clean(kernels_at((1, 8, 16384), H100, format()))
+
+
+def test_the_strip_kernel_with_everything_at_once():
+    shape = shape_of(CONFIG, torch.float16, Int4(group_size=32, zero_points=True))
+    assert_clean([plan_layer(shape, 1, CONFIG.router, False, H100).strips.kernel])
 
 
 def test_fp16_on_transposed_and_interleaved_weights():
@@ -55,7 +60,8 @@ def test_dense_scores_and_the_loss():
 @pytest.mark.parametrize("arch", [arch for arch in CARDS if arch != H100.arch])
 def test_other_cards(arch):
     formats = [None, *(kind() for kind in FORMATS.values() if kind is not Int4), Int4(group_size=32, zero_points=True)]
-    kernels = kernels_at((1,), CARDS[arch])
+    kernels = kernels_at((1, 8), CARDS[arch])
+    kernels += [kernel for each in formats[1::4] for kernel in kernels_at((1,), CARDS[arch], each)]
     kernels += [
         plan_layer(shape_of(ROUTED, torch.bfloat16, each), 4096, None, False, CARDS[arch]).tiles[0].kernel
         for each in formats

@@ -1,14 +1,16 @@
 """The planner's choices, for every card. No GPU is needed."""
 
 import random
+import re
 
 import pytest
 import torch
 
 from moe_layer import MoEConfig, MoEError, RouterConfig
-from moe_layer.formats import FORMATS, Fp8Block, Int4
+from moe_layer.formats import FORMATS, Fp8Block, Int4, Mxfp4
 from moe_layer.kernels import CARDS, H100, planner
 from moe_layer.kernels.layer_plan import count_pieces, kernels_for, plan_layer, scratch_for, shape_of
+from moe_layer.kernels.strips import plan_strips
 from tests.builders import make_config
 
 ALL_FORMATS = [None, *(kind() for kind in FORMATS.values()), Int4(group_size=32, zero_points=True)]
@@ -40,6 +42,59 @@ def test_every_plan_fits_its_card(arch):
             assert 0 < tile.tile_rows <= tile.variant.tokens and tile.tile_rows % tile.variant.token_step == 0
         for stream in plan.streams:
             assert tokens <= stream.variant.tokens and 0 < stream.shortest_part <= stream.longest_part
+
+
+def strips_for(config, format, tokens, device):
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down = shape_of(config, torch.bfloat16, format)
+    gemms = (shared_gate_up, gate_up, shared_down, down)
+    return gemms, plan_strips(gemms, tokens, top_k, config.router, dtype, device)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_the_strip_kernel_serves_every_card_and_its_inputs_fit(arch):
+    rng = random.Random(2)
+    for _ in range(300):
+        config, tokens = random_config(rng), rng.randint(1, 4)
+        gemms, plan = strips_for(config, rng.choice(ALL_FORMATS), tokens, CARDS[arch])
+        slots = tokens * config.router.top_k
+        if plan is None:
+            assert slots > 32
+            continue
+        room = plan.kernel.shared_bytes - int(re.search(r"kFixedBytes = (\d+)", plan.kernel.spec.source)[1])
+        for gemm, cut, rows in zip(gemms, plan.cuts, (tokens, tokens, tokens, slots), strict=True):
+            if gemm is not None:
+                step = 1024 // gemm.packing.bits
+                assert cut.steps % cut.task_steps == 0 and 0 <= cut.steps * step - gemm.depth < cut.task_steps * step
+                assert gemm.packing.token_bytes(cut.task_steps * step) <= cut.staged_stride <= room // rows
+
+
+def test_the_strip_kernel_is_spared_sizes_that_it_would_divide_wrongly():
+    config = make_config(intermediate_size=32896, num_experts=128, router=RouterConfig(top_k=16))
+    assert strips_for(config, None, 4, H100)[1] and not strips_for(config, None, 8, H100)[1]
+
+
+# On an H100, the other decode kernel was measured to take at least 3% longer.
+@pytest.mark.parametrize(
+    ("model", "format", "tokens", "strips"),
+    [
+        ("qwen3-30b", None, 1, True),
+        ("qwen3-30b", None, 4, False),
+        ("qwen3-30b", Fp8Block(), 2, True),
+        ("qwen3-30b", Fp8Block(), 8, False),
+        ("qwen3-30b", Int4(), 4, True),
+        ("qwen3-30b", Int4(), 8, False),
+        ("mixtral", None, 1, False),
+        ("mixtral", Int4(), 1, True),
+        ("mixtral", Mxfp4(), 4, True),
+        ("mixtral", Int4(), 8, False),
+    ],
+    ids=str,
+)
+def test_the_choice_of_a_decode_kernel(model, format, tokens, strips):
+    config = MoEConfig.from_pretrained(model)
+    assert (
+        bool(plan_layer(shape_of(config, torch.bfloat16, format), tokens, config.router, False, H100).strips) is strips
+    )
 
 
 # On an H100, the layer was measured to take about 8% longer, or more, with each other value of these.
