@@ -15,6 +15,8 @@ from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, define
 
 # Each block reads every block's histogram, so more blocks soon cost more than they save.
 MAX_BLOCKS = 64
+# An SM places 32 slots in a time that grows with the experts among them. Up to this product, one block is soonest done.
+_SINGLE_BLOCK_WORK = 1024 * 32
 # If a thread need not count more slots than this, each block counts them all, which saves a launch.
 _COUNTED_IN_A_THREAD = 32
 _TABLE_BYTES = 96 * 1024
@@ -33,15 +35,18 @@ def dispatch_kernel(device: Device) -> Kernel:
 def launch_dispatch(queue: Queue, slots: int, experts: int, block_counts: int, **fields: Any) -> None:
     """`fields` are the kernel's other arguments. `block_counts` has room for [MAX_BLOCKS, experts]."""
     warps = min(32, _TABLE_BYTES // (4 * experts) - 2, ceil_div(max(slots, experts), 32))
-    if few := slots <= _COUNTED_IN_A_THREAD * 32 * min(warps, 16):
-        warps, block_counts = min(warps, 16), 0  # an SM's warps place their slots one at a time, so more SMs are faster
-    blocks = max(1, min(MAX_BLOCKS, ceil_div(slots, 32 * warps)))
+    few = slots <= _COUNTED_IN_A_THREAD * 32 * min(warps, 16)
+    if few and slots * min(max(experts, 8), 32) <= _SINGLE_BLOCK_WORK:
+        blocks = 1
+    else:
+        warps = min(warps, 16) if few else warps
+        blocks = min(MAX_BLOCKS, ceil_div(slots, 32 * warps))
     for count_only in (False,) if few else (True, False):
         queue.launch(
             dispatch_kernel(device_at(queue.device)), blocks,
             threads=32 * warps, shared_bytes=4 * experts * (1 if count_only else 2 + warps), count_only=count_only,
             slots=slots, experts=experts, slots_per_warp=32 * ceil_div(slots, 32 * warps * blocks),
-            block_counts=block_counts, **fields,
+            block_counts=0 if few else block_counts, **fields,
         )  # fmt: skip
 
 

@@ -106,7 +106,8 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     band = 2 if expert_bytes <= _EXPERT_BYTES_IN_L2 else 16 // variant.cluster
 
     # With a sweep for each wave, every wave reads all the weights, but a token's experts share one read of it.
-    waves = ceil_div(rows * ceil_div(weight_rows, variant.weight_rows), tile_rows * device.sms)
+    column_tiles = ceil_div(weight_rows, variant.weight_rows)
+    waves = ceil_div(rows * column_tiles, tile_rows * device.sms)
     thin = gather and 2 * waves * experts * expert_bytes <= rows * packing.token_bytes(depth)
     sweeps = min(waves, _MAX_SWEEPS) if thin else 1
 
@@ -114,7 +115,9 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     # Weights that leave L2 first let it fill with unwritten outputs, which slows HBM unless they all fit.
     once = once and (op.activation != "none" or 2 * rows * columns <= _OUTPUT_BYTES_IN_L2)
     kernel, blocks = tile_kernel(variant, op, packing, dtype, device), device.sms // variant.cluster * variant.cluster
-    head_start = _HEAD_START_BYTES if rows >= 4 * experts else 0  # if the first experts are likely to have rows
+    # The first experts must be likely to have rows, and the blocks that then end early must find more to do.
+    tiles = max(experts, rows // tile_rows) * column_tiles
+    head_start = _HEAD_START_BYTES if rows >= 4 * experts and tiles > 2 * device.sms else 0
     return TilePlan(kernel, variant, blocks, tile_rows, band, sweeps, READ_ONCE if once else KEEP_IN_L2, head_start)
 
 
