@@ -14,6 +14,7 @@
 namespace moe {
 
 // C holds kMaxIds (of a decode call), kUse, kDecayShift and Router: a rule's constants, or void when the ids are given.
+// With a Router, the block has lanes for all tokens at once.
 template <class C>
 struct Place {
   static constexpr int kMaxExperts = 4096;
@@ -62,18 +63,17 @@ struct Place {
       }
     } else {
       using Router = Rule<typename C::Router>;
-      for (int lane = thread; lane / 32 * 32 < args.rule.tokens * Router::kLanes; lane += C::kThreads) {
-        const int token = lane / Router::kLanes;
-        int ids[Router::kPicks];
-        float weights[Router::kPicks];
-        Router::top_k(args.rule, min(token, args.rule.tokens - 1), ids, weights, [](int, int) {});
-        Router::weigh(args.rule, weights, Router::is_rank);
+      if (thread / 32 * 32 >= args.rule.tokens * Router::kLanes) return;
+      const int token = thread / Router::kLanes;
+      int ids[Router::kPicks];
+      float weights[Router::kPicks];
+      Router::top_k(args.rule, min(token, args.rule.tokens - 1), ids, weights, [](int, int) {});
+      Router::weigh(args.rule, weights, Router::is_rank);
 #pragma unroll
-        for (int i = 0; i < Router::kPicks; ++i) {
-          if (token >= args.rule.tokens || !Router::is_rank(i)) continue;
-          note(token * args.top_k + Router::index(i), ids[i]);
-          if (blockIdx.x == 0) args.weights[token * args.top_k + Router::index(i)] = weights[i];
-        }
+      for (int i = 0; i < Router::kPicks; ++i) {
+        if (token >= args.rule.tokens || !Router::is_rank(i)) continue;
+        note(token * args.top_k + Router::index(i), ids[i]);
+        if (blockIdx.x == 0) args.weights[token * args.top_k + Router::index(i)] = weights[i];
       }
     }
   }

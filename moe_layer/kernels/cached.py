@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.jit.arguments import Struct
@@ -14,7 +15,7 @@ from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import Device, device_at
 from moe_layer.kernels.gemms import Addresses, locate_experts
 from moe_layer.kernels.memory import ceil_div
-from moe_layer.kernels.routing import rule_constants
+from moe_layer.kernels.routing import lanes_per_token, rule_constants
 from moe_layer.kernels.source import COUNTERS, RULE_ARGS, Constants, define
 from moe_layer.weights import (
     DECAY_SHIFT,
@@ -43,6 +44,11 @@ _FETCH = Struct((_PLANES, "planes"), ("P", "offsets absent counts"), ("i", "expe
 def overflows(experts: int, slots: int, tokens: int, top_k: int) -> bool:
     """Whether some of a call's experts may get no slot."""
     return slots < experts and (tokens * top_k > slots or not is_decode(tokens, top_k))
+
+
+def place_routes(experts: int, tokens: int, top_k: int) -> bool:
+    """Whether `place` routes too. Each of its blocks routes every token, which pays only if that takes one round."""
+    return is_decode(tokens, top_k) and tokens * lanes_per_token(experts) <= _THREADS
 
 
 class Cache(NamedTuple):
@@ -86,11 +92,16 @@ def _planes(host: Sequence[tuple[int, int]], slots: ExpertWeights) -> bytes:
     return _PLANES.pack(planes=packed + _PLANE.pack(first_chunk=chunks) * (_MOST_PLANES - len(host)), chunks=chunks)
 
 
+_located = WeakIdKeyDictionary()  # by the table, which is made anew whenever a tensor moves
+
+
 def locate_cache(weights: CachedWeights) -> Cache:
-    index = weights.table.get_device()
-    host = tuple((device_address(t.data_ptr(), index), t.nbytes // len(t)) for t in tensors_of(weights.host))
-    slots, addresses = len(weights.slots.down.weight), (weights.table.data_ptr(), weights.counts.data_ptr())
-    return Cache(weights.experts, slots, host, _planes(host, weights.slots), *addresses)
+    if (at := _located.get(weights.table)) is None:
+        index = weights.table.get_device()
+        host = tuple((device_address(t.data_ptr(), index), t.nbytes // len(t)) for t in tensors_of(weights.host))
+        slots, addresses = len(weights.slots.down.weight), (weights.table.data_ptr(), weights.counts.data_ptr())
+        at = _located[weights.table] = Cache(weights.experts, slots, host, _planes(host, weights.slots), *addresses)
+    return at
 
 
 def spares_for(

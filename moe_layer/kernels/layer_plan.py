@@ -11,7 +11,7 @@ from moe_layer.formats import Format
 from moe_layer.jit import KernelSpec
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels import planner
-from moe_layer.kernels.cached import fetch_kernel, overflows, place_kernel
+from moe_layer.kernels.cached import fetch_kernel, overflows, place_kernel, place_routes
 from moe_layer.kernels.combining import Combine, plan_combine
 from moe_layer.kernels.device import H100, Device, check_gemm
 from moe_layer.kernels.dispatching import MAX_BLOCKS, dispatch_kernel
@@ -22,7 +22,6 @@ from moe_layer.kernels.planner import StreamPlan, TilePlan
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
 from moe_layer.kernels.strips import StripPlan, plan_strips
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
-from moe_layer.weights import is_decode
 
 
 class Shape(NamedTuple):
@@ -95,7 +94,7 @@ def _plan_cached(
         gate_up, down = (gemm._replace(experts=shape.slots) for gemm in (shape.gate_up, shape.down))
         resident = resident._replace(gate_up=gate_up, down=down)
     plan = plan_layer(resident, tokens, None, batch_invariant or grouped, device)
-    routes = router is not None and is_decode(tokens, shape.top_k)
+    routes = router is not None and place_routes(experts, tokens, shape.top_k)
     place = place_kernel((router, experts) if router and routes else None, device)
     route = route_kernel(router, experts, device) if router and not routes else None
     logits = logits_kernel(shape.dtype, logits_block_tokens(tokens), device) if router else None
