@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from moe_layer.config import MoEConfig
-from moe_layer.formats import Projection
+from moe_layer.formats import Format, Projection
 
 PROJECTIONS = ("gate_up_proj", "down_proj")  # the names of the routed experts' two in a module
 
 # The expert cache's policy. A use adds to an expert's score, and each decode call takes 1/64 off every score.
 USE, DECAY_SHIFT = 1 << 16, 6
 DECODE_TOKENS, DECODE_IDS = 64, 1024
+
+# With fewer rows for each expert, reading the weights takes the time, and FP8 activations would gain nothing.
+FP8_ROWS_PER_EXPERT = 48
 
 # One of the classes below, or its fields as a plain tuple, which takes a decode call far less time to build.
 Fields = tuple[Any, ...]
@@ -51,6 +54,19 @@ class CachedWeights(NamedTuple):
 def is_decode(tokens: int, top_k: int) -> bool:
     """Whether a call changes the cache. A prompt needs nearly every expert, and would only evict the useful ones."""
     return tokens <= DECODE_TOKENS and tokens * top_k <= DECODE_IDS
+
+
+def uses_fp8(tokens: int, top_k: int, experts: int, batch_invariant: bool) -> bool:
+    """Whether `fp8_activations` applies to a call, on any device. The counts are the whole call's and layer's.
+
+    It compares `tokens` once, so that torch.compile needs one graph for each answer.
+    """
+    return batch_invariant or tokens > max(DECODE_TOKENS, (FP8_ROWS_PER_EXPERT * experts - 1) // top_k)
+
+
+def in_format(experts: ExpertWeights, format: Format | None) -> ExpertWeights:
+    """The same tensors, read as another format with their layout."""
+    return ExpertWeights(experts.gate_up._replace(format=format), experts.down._replace(format=format))
 
 
 def tensors_of(experts: ExpertWeights) -> list[Tensor]:

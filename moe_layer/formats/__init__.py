@@ -1,15 +1,17 @@
 """The formats in which routed experts stay packed. Those in `__all__` are public."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from moe_layer.config import MoEConfig
-from moe_layer.errors import ConfigError
+from moe_layer.errors import ConfigError, UnsupportedError
 from moe_layer.formats.base import Format
 from moe_layer.formats.base import Projection as Projection
 from moe_layer.formats.fp8_block import Fp8Block
+from moe_layer.formats.fp8_tokens import Fp8Tokens as Fp8Tokens
 from moe_layer.formats.int4 import Int4
 from moe_layer.formats.int8 import Int8
 from moe_layer.formats.mxfp4 import Mxfp4
+from moe_layer.formats.nibbles import NibbleFormat
 from moe_layer.formats.nvfp4 import Nvfp4
 
 __all__ = ["Fp8Block", "Int4", "Int8", "Mxfp4", "Nvfp4"]
@@ -47,3 +49,27 @@ def from_dict(values: object) -> Format:
     if not isinstance(values, Mapping):
         raise ConfigError(f"a weight format is made from a dict of its name and fields, not from {values!r}")
     return _kind(values.get("name")).from_dict({key: value for key, value in values.items() if key != "name"})
+
+
+def with_fp8_tokens(format: Format | None) -> Format | None:
+    """The format of a call that has FP8 activations. Only the 4-bit ones change."""
+    return Fp8Tokens(base=format) if isinstance(format, NibbleFormat) else format
+
+
+def of_calls(format: Format | None, fp8_activations: bool) -> list[Format | None]:
+    """Each format that the calls of a layer can have."""
+    return [format, Fp8Tokens(base=format)] if fp8_activations and isinstance(format, NibbleFormat) else [format]
+
+
+def check_fp8_activations(formats: Collection[Format | None]) -> None:
+    """Raises if `fp8_activations` would give FP8 activations to no layer in these formats."""
+    if not any(isinstance(format, NibbleFormat | Fp8Block) for format in formats):
+        found = " and ".join(sorted({"dense" if format is None else format.name for format in formats}))
+        raise UnsupportedError(
+            f"`fp8_activations` needs experts whose `format` is int4, mxfp4 or nvfp4, but these are {found}"
+        )
+
+
+def from_operator(values: Mapping[str, object]) -> Format | None:
+    """`from_dict` for an operator's argument, which unlike a file may name `Fp8Tokens`."""
+    return with_fp8_tokens(from_dict(values["base"])) if values["name"] == Fp8Tokens.name else from_dict(values)

@@ -39,6 +39,13 @@ def _e4m3(values: Tensor) -> Tensor:
     return values.clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
 
 
+def round_blocks(x: Tensor, blocks: Tensor) -> Tensor:
+    """x rounded to e4m3, with a scale for each of `blocks`: its detached values as [..., blocks, size]."""
+    scales = _scale_for(blocks.abs().amax(-1, keepdim=True))
+    rounded = (_e4m3(blocks * scales.reciprocal()).float() * scales).flatten(-2)[..., : x.shape[-1]]
+    return rounded + (x - x.detach()) if x.requires_grad else rounded  # the gradient passes straight through
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fp8Block(Format):
     """e4m3 with fp32 scales. Activations are rounded to e4m3 too, with a scale for each 128 channels of a token.
@@ -84,10 +91,7 @@ class Fp8Block(Format):
         return _padded(plain.weight.float(), -1).mul_(scales).flatten(-2)[..., :depth]
 
     def round_input(self, x: Tensor) -> Tensor:
-        blocks = _padded(x.detach(), -1)
-        scales = _scale_for(blocks.abs().amax(-1, keepdim=True))
-        rounded = (_e4m3(blocks * scales.reciprocal()).float() * scales).flatten(-2)[..., : x.shape[-1]]
-        return rounded + (x - x.detach()) if x.requires_grad else rounded  # the gradient passes straight through
+        return round_blocks(x, _padded(x.detach(), -1))
 
     def from_scales(self, data: Tensor, scales: Tensor, halves: int) -> Projection:
         """A published weight, whose scales may have any float dtype, or be one for a matrix or for each half."""

@@ -14,7 +14,7 @@ MIDDLE = 8
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Int4(NibbleFormat):
-    """4-bit integers with a 16-bit scale for each group of a row. Activations stay 16-bit.
+    """4-bit integers with a 16-bit scale for each group of a row.
 
     Attributes:
         group_size: 32, 64 or 128.
@@ -61,8 +61,6 @@ class Int4(NibbleFormat):
         data = join(codes.clamp_(0, 15).flatten(-2).to(torch.uint8))
         return Projection(data, scale.squeeze(-1).to(scale_dtype), zeros, format=self, halves=halves)
 
-    def dequantize(self, plain: Projection) -> Tensor:
+    def factors(self, plain: Projection) -> tuple[Tensor, Tensor]:
         zeros = MIDDLE if plain.zeros is None else plain.zeros[..., None].float()
-        return (
-            self._groups(split(plain.weight).float()).sub_(zeros).mul_(scales_of(plain)[..., None].float()).flatten(-2)
-        )
+        return self._groups(split(plain.weight).float()).sub_(zeros), scales_of(plain)[..., None].float()

@@ -15,7 +15,7 @@ _NAN = 255
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mxfp4(NibbleFormat):
-    """4-bit floats with a power-of-two scale for each 32 values of a row. Activations stay 16-bit."""
+    """4-bit floats with a power-of-two scale for each 32 values of a row."""
 
     name = "mxfp4"
     group_size = 32
@@ -30,9 +30,8 @@ class Mxfp4(NibbleFormat):
         scales = (scale.squeeze(-1).view(torch.int32) >> _MANTISSA_WIDTH).to(torch.uint8)
         return Projection(e2m1.encode(groups / scale, weight), scales, format=self, halves=halves)
 
-    def dequantize(self, plain: Projection) -> Tensor:
-        scales = scales_of(plain)[..., None].view(torch.float8_e8m0fnu).float()
-        return self._groups(e2m1.decode(plain.weight)).mul_(scales).flatten(-2)
+    def factors(self, plain: Projection) -> tuple[Tensor, Tensor]:
+        return self._groups(e2m1.decode(plain.weight)), scales_of(plain)[..., None].view(torch.float8_e8m0fnu).float()
 
     def _finite(self, packed: Projection) -> Tensor:
         return scales_of(packed) != _NAN

@@ -66,6 +66,18 @@ class NibbleFormat(Format):
     def _groups(self, weight: Tensor) -> Tensor:
         return weight.unflatten(-1, (-1, self.group_size))
 
+    def factors(self, plain: Projection) -> tuple[Tensor, Tensor]:
+        """In fp32, the values of the codes [..., rows, groups, group_size] and their scales [..., rows, groups, 1]."""
+        raise NotImplementedError
+
+    def over_global_scales(self, scales: Tensor, plain: Projection) -> Tensor:
+        """Scales [..., rows, n, 1] divided by their matrix's own, if the format has one."""
+        return scales
+
+    def dequantize(self, plain: Projection) -> Tensor:
+        codes, scales = self.factors(plain)
+        return codes.mul_(self.over_global_scales(scales, plain)).flatten(-2)
+
     def to_memory(self, plain: Projection) -> Projection:
         scatter, _ = _tables(self.places, plain.weight.device)
         pairs = plain.weight.unflatten(-1, (-1, 4, 4)).unbind(-2)

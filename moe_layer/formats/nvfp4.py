@@ -20,7 +20,7 @@ _LEAST_AMAX = 1e-30
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Nvfp4(NibbleFormat):
-    """4-bit floats with an 8-bit scale for each 16 values of a row. Activations stay 16-bit."""
+    """4-bit floats with an 8-bit scale for each 16 values of a row."""
 
     name = "nvfp4"
     group_size = 16
@@ -51,11 +51,12 @@ class Nvfp4(NibbleFormat):
         scales, data = scale.squeeze(-1).to(torch.float8_e4m3fn).view(torch.uint8), e2m1.encode(steps(scale), weight)
         return Projection(data, scales, global_scales=divisors.flatten(-3), format=self, halves=halves)
 
-    def dequantize(self, plain: Projection) -> Tensor:
+    def factors(self, plain: Projection) -> tuple[Tensor, Tensor]:
+        return self._groups(e2m1.decode(plain.weight)), scales_of(plain)[..., None].view(torch.float8_e4m3fn).float()
+
+    def over_global_scales(self, scales: Tensor, plain: Projection) -> Tensor:
         assert plain.global_scales is not None
-        scales = scales_of(plain).view(torch.float8_e4m3fn).float().unflatten(-2, (plain.halves, -1))
-        scales = (scales / plain.global_scales[..., None, None]).flatten(-3, -2)
-        return self._groups(e2m1.decode(plain.weight)).mul_(scales[..., None]).flatten(-2)
+        return (scales.unflatten(-3, (plain.halves, -1)) / plain.global_scales[..., None, None, None]).flatten(-4, -3)
 
     def _finite(self, packed: Projection) -> Tensor:
         assert packed.global_scales is not None

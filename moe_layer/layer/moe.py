@@ -45,6 +45,7 @@ class MoELayer(nn.Module):
         dtype: The weights' dtype, by default torch's. The kernels take bfloat16 and float16.
         batch_invariant: Give a token the same bits whatever else is in the batch, at some cost in speed.
         format: Keep the routed experts packed in this weight format, given as to `quantize`.
+        fp8_activations: Let large calls of 4-bit experts multiply in FP8, which is faster and rounds more.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class MoELayer(nn.Module):
         dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
         format: str | Format | None = None,
+        fp8_activations: bool = False,
     ) -> None:
         super().__init__()
         options: dict[str, Any] = {"device": device, "dtype": dtype, "batch_invariant": batch_invariant}
@@ -64,6 +66,7 @@ class MoELayer(nn.Module):
             Experts(config, **options) if format is None else PackedExperts(config, formats.resolve(format), **options)
         )
         self.shared = SharedExpert(config, **options) if config.shared_intermediate_size else None
+        self.fp8_activations = fp8_activations
 
     @property
     def config(self) -> MoEConfig:
@@ -93,7 +96,16 @@ class MoELayer(nn.Module):
     def batch_invariant(self, value: bool) -> None:
         for part in self.modules():
             if isinstance(part, Part):
-                part.batch_invariant = checked_flag(value)
+                part.batch_invariant = checked_flag("batch_invariant", value)
+
+    @property
+    def fp8_activations(self) -> bool:
+        """Whether large calls of 4-bit experts multiply in FP8. It belongs to `experts`."""
+        return self.experts.fp8_activations
+
+    @fp8_activations.setter
+    def fp8_activations(self, value: bool) -> None:
+        self.experts.fp8_activations = value
 
     def forward(self, x: Tensor) -> Tensor:
         """The routed experts plus the shared one, for x [..., H]."""
@@ -113,6 +125,7 @@ class MoELayer(nn.Module):
                 None if shared is None else shared._fields(),
                 experts.activation,
                 batch_invariant=experts.batch_invariant,
+                fp8_activations=experts._fp8_activations,
                 weight_inputs=experts.config.weight_inputs,
                 cache=experts.cache,
             )
@@ -123,4 +136,5 @@ class MoELayer(nn.Module):
         """Compile and load every kernel that this layer can use, so that no later call waits for the compiler."""
         experts = self.experts
         if (device := (experts.cache or experts.down_proj).device).type == "cuda":
-            choice.warmup(self.config, experts.dtype, device, experts.format)
+            for format in formats.of_calls(experts.format, experts.fp8_activations):
+                choice.warmup(self.config, experts.dtype, device, format)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moe_layer.config import MoEConfig
 from moe_layer.errors import ConfigError
-from moe_layer.formats import Format, Projection
+from moe_layer.formats import Format, Projection, check_fp8_activations
 from moe_layer.formats.base import Device
 from moe_layer.layer.cache import Cacheable
 from moe_layer.ops import checks, fused
@@ -43,7 +43,7 @@ class Part(Stateful):
             raise ConfigError(f"dtype must be one of {', '.join(map(str, checks.FLOATS))}, not {dtype!r}")
         self.config = config
         self.activation = config.resolved_activation
-        self.batch_invariant = checked_flag(batch_invariant)
+        self.batch_invariant = checked_flag("batch_invariant", batch_invariant)
         for name, shape in self._shapes().items():
             # An absent weight is a plain attribute, which is read faster than a parameter registered as None.
             data = None if shape is None else torch.empty(shape, device=device, dtype=dtype)
@@ -71,10 +71,10 @@ class Part(Stateful):
         return ", ".join(f"{name}={list(weight.shape)}" for name, weight in self.named_parameters(recurse=False))
 
 
-def checked_flag(batch_invariant: bool) -> bool:
-    if not isinstance(batch_invariant, bool):
-        raise ConfigError(f"batch_invariant must be True or False, not {batch_invariant!r}")
-    return batch_invariant
+def checked_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 class Router(Part):
@@ -123,6 +123,18 @@ class Experts(Cacheable, Part):
     gate_up_proj_bias: Tensor | None
     down_proj_bias: Tensor | None
     format: Format | None = None  # None: dense
+    _fp8_activations = False
+
+    @property
+    def fp8_activations(self) -> bool:
+        """Whether large calls of 4-bit experts multiply in FP8."""
+        return self._fp8_activations
+
+    @fp8_activations.setter
+    def fp8_activations(self, value: bool) -> None:
+        if checked_flag("fp8_activations", value):
+            check_fp8_activations([self.format])
+        self._fp8_activations = value
 
     @property
     def dtype(self) -> torch.dtype:
@@ -156,6 +168,7 @@ class Experts(Cacheable, Part):
             self._fields(),
             self.activation,
             batch_invariant=self.batch_invariant,
+            fp8_activations=self._fp8_activations,
             weight_inputs=self.config.weight_inputs,
             cache=self.cache,
         )

@@ -13,7 +13,7 @@ from moe_layer.errors import InputError, UnsupportedError
 from moe_layer.jit.pinning import pinned_bytes
 from moe_layer.ops.turns import in_turn
 from moe_layer.torch_internals import version_of
-from moe_layer.weights import CachedWeights, ExpertWeights, room_for, tensors_of
+from moe_layer.weights import CachedWeights, ExpertWeights, in_format, room_for, tensors_of
 
 # An operator cannot take an object, so it takes a number.
 CACHES: WeakValueDictionary[int, "ExpertCache"] = WeakValueDictionary()
@@ -55,7 +55,7 @@ class ExpertCache:
 
     @contextmanager
     def using(self, experts: ExpertWeights, device: torch.device) -> Iterator[CachedWeights]:
-        """A turn at the cache, whose slots then hold values of `experts` as they are now."""
+        """A turn at the cache, whose slots then hold values of `experts` as they are now, and have their format."""
         if device != self.device:
             raise InputError(f"x is on {device}, but the expert cache is on {self.device}; move them to one device")
         given = tensors_of(experts)
@@ -66,7 +66,10 @@ class ExpertCache:
                 self._fill(experts)
                 self._marks, self._given = marks, [tensor.detach() for tensor in given]
             assert self.weights is not None
-            yield self.weights
+            own, format = self.weights, experts.down.format
+            if own.slots.down.format != format:  # with `fp8_activations`, it goes by the call
+                own = own._replace(host=in_format(own.host, format), slots=in_format(own.slots, format))
+            yield own
 
     def _fill(self, experts: ExpertWeights) -> None:
         """With the first experts. Weights that changed in place keep their slots, for a graph that reads those."""

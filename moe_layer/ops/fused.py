@@ -9,14 +9,14 @@ from torch import Tensor
 from moe_layer import kernels, reference
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.errors import InputError
-from moe_layer.formats import Projection
+from moe_layer.formats import Projection, with_fp8_tokens
 from moe_layer.kernels import key_of, repeat
 from moe_layer.ops import checks, stages
 from moe_layer.ops.cache import CACHES, ExpertCache
 from moe_layer.ops.operator import Operator, empty_like
 from moe_layer.reference import cached, pipeline
 from moe_layer.torch_internals import is_traced
-from moe_layer.weights import ExpertWeights, Fields, RouterWeights, SharedWeights, expert_weights
+from moe_layer.weights import ExpertWeights, Fields, RouterWeights, SharedWeights, expert_weights, in_format, uses_fp8
 
 
 def _routing_with_grad(
@@ -95,6 +95,11 @@ def _checked(tokens: Tensor, experts: ExpertWeights, activation: Activation, cac
     return checks.experts(beside, experts, activation)
 
 
+def with_fp8(experts: ExpertWeights) -> ExpertWeights:
+    """The experts of a call that has FP8 activations."""
+    return in_format(experts, with_fp8_tokens(experts.down.format))
+
+
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     return y if x.dim() == 2 else y.view(*x.shape)
 
@@ -160,6 +165,7 @@ def experts(
     activation: Activation,
     *,
     batch_invariant: bool = False,
+    fp8_activations: bool = False,
     weight_inputs: bool = False,
     cache: ExpertCache | None = None,
 ) -> Tensor:
@@ -169,12 +175,14 @@ def experts(
         return y
     experts = expert_weights(experts)
     tokens = checks.expert_tokens(x, experts.down)
-    _checked(tokens, experts, activation, cache)
+    count = _checked(tokens, experts, activation, cache)
     shape = checks.sizes("ids", ids, "Tk", checks.INDICES, x.device)
     if shape[0] != tokens.shape[0]:
         raise InputError(f"ids has shape {list(shape)}, but x holds {tokens.shape[0]} tokens")
     checks.slots(*shape)
     weights = checks.slot_weights(weights, shape, tokens)
+    if fp8_activations and uses_fp8(shape[0], shape[1], count, batch_invariant):
+        experts = with_fp8(experts)
     if weight_inputs:
         return _shaped_like(x, _weighted_inputs(tokens, ids, weights, experts, activation, batch_invariant, cache))
     return _shaped_like(x, _experts(cache, tokens, ids, weights, experts, activation, batch_invariant))
@@ -196,6 +204,7 @@ def moe(
     activation: Activation,
     *,
     batch_invariant: bool = False,
+    fp8_activations: bool = False,
     weight_inputs: bool = False,
     cache: ExpertCache | None = None,
 ) -> Tensor:
@@ -211,6 +220,8 @@ def moe(
         raise InputError(f"router.weight {list(router.weight.shape)} does not have a row for each of {count} experts")
     if shared is not None:
         checks.shared(tokens, shared, activation)
+    if fp8_activations and uses_fp8(tokens.shape[0], config.top_k, count, batch_invariant):
+        experts = with_fp8(experts)
     if not weight_inputs:
         args = tokens, router, config, experts, shared, activation, batch_invariant
         return _shaped_like(x, _MOE(*args) if cache is None else _CACHED_MOE(*args, cache.handle))

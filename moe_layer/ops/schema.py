@@ -17,7 +17,7 @@ _PLAIN = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool"}
 _READERS: dict[type, Callable[[Any], Any]] = {
     Activation: Activation.from_dict,
     RouterConfig: RouterConfig.from_dict,
-    Format: formats.from_dict,
+    Format: formats.from_operator,
 }
 
 
