@@ -8,10 +8,17 @@
 // before it reads x.
 #pragma once
 
+#include "common/copies.cuh"
 #include "common/grid.cuh"
-#include "common/lanes.cuh"
 
 namespace moe {
+
+// What the spare warps of a down GEMM have combined: the first `vectors` of the first tokens[b] tokens of each block b,
+// which takes tokens b, b + blocks and so on.
+struct Begun {
+  int* tokens;  // null if nothing is
+  int blocks, vectors;
+};
 
 template <class C>
 struct Combine {
@@ -34,6 +41,7 @@ struct Combine {
     int x_rows, experts, top_k;
     int vectors;  // in a row
     int spans;    // blocks a token
+    Begun begun;
   };
 
   static MOE_DEVICE void add(float (&sum)[C::kWidth], float weight, const Vector& vector) {
@@ -41,16 +49,13 @@ struct Combine {
     for (int i = 0; i < C::kWidth; ++i) sum[i] = fmaf(weight, float(vector.values[i]), sum[i]);
   }
 
-  static MOE_DEVICE void run(const Args& args) {
-    const int token = blockIdx.x / args.spans;
-    const int first = blockIdx.x % args.spans * C::kVectors * blockDim.x + threadIdx.x;
-    const auto column = [&](int v) { return first + v * int(blockDim.x); };
+  // A warp's part of a token: the vectors in [low, high) among `first`, `first + stride` and so on.
+  static MOE_DEVICE void sum(const Args& args, int token, int first, int stride, int low, int high) {
+    const auto column = [&](int v) { return first + v * stride; };
+    const auto wanted = [&](int v) { return column(v) >= low && column(v) < high; };
     const auto load = [&](const Vector* table, int row, int v) {
-      return row >= 0 && column(v) < args.vectors ? table[i64(row) * args.vectors + column(v)] : Vector{};
+      return row >= 0 && wanted(v) ? table[i64(row) * args.vectors + column(v)] : Vector{};
     };
-    let_next_kernel_start();
-    args.ready ? wait_for_count(args.ready, 1) : wait_for_previous_kernel();
-
     float sums[C::kVectors][C::kWidth] = {};
     for (int start = 0; start < args.top_k; start += C::kBatch) {
       const bool live = lane_index() < min(C::kBatch, args.top_k - start);
@@ -85,8 +90,38 @@ struct Combine {
       Vector result;
 #pragma unroll
       for (int i = 0; i < C::kWidth; ++i) result.values[i] = Element(sums[v][i]);
-      if (column(v) < args.vectors) args.y[i64(token) * args.vectors + column(v)] = result;
+      if (wanted(v)) args.y[i64(token) * args.vectors + column(v)] = result;
     }
+  }
+
+  // In one warp of each block of a GEMM, until `ended`. A warp holds few loads, so it asks L2 for a token ahead.
+  static MOE_DEVICE void begin(const Args& args, const int& ended) {
+    int count = 0;
+    for (int token = blockIdx.x; token < args.x_rows / args.top_k; token += gridDim.x, ++count) {
+      if (__any_sync(kAllLanes, atomicOr(const_cast<int*>(&ended), 0))) break;
+      const i64 ahead = i64(token + gridDim.x) * args.top_k + lane_index();
+      const bool more = lane_index() < args.top_k && ahead < args.x_rows;
+      const int row = more ? load_index(args.rows, ahead, args.rows_dtype, args.x_rows) : -1;
+      if (more)
+        prefetch_line(static_cast<const char*>(args.weights) + ahead * (args.weights_dtype == Dtype::kFloat32 ? 4 : 2));
+#pragma unroll 1
+      for (int first = 0; first < args.begun.vectors; first += 32 * C::kVectors) {
+        sum(args, token, first + lane_index(), 32, 0, args.begun.vectors);
+        if (first == 0 && row >= 0)
+          prefetch_bytes(args.x + i64(row) * args.vectors, args.begun.vectors * sizeof(Vector));
+      }
+    }
+    if (lane_index() == 0) args.begun.tokens[blockIdx.x] = count;
+  }
+
+  static MOE_DEVICE void run(const Args& args) {
+    const int token = blockIdx.x / args.spans, span = C::kVectors * blockDim.x, first = blockIdx.x % args.spans * span;
+    let_next_kernel_start();
+    args.ready ? wait_for_count(args.ready, 1) : wait_for_previous_kernel();
+    const Begun& begun = args.begun;
+    const bool is_begun = first < begun.vectors && token / begun.blocks < begun.tokens[token % begun.blocks];
+    const int low = is_begun ? begun.vectors : 0;
+    if (first + span > low) sum(args, token, first + threadIdx.x, blockDim.x, low, args.vectors);
   }
 };
 

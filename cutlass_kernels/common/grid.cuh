@@ -25,6 +25,21 @@ MOE_DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
 }
 
+// For a kernel that reads only what was there before the call. If it is `early`, the call's route kernel has waited for
+// that before it let any other start. So it runs beside routing and dispatch, and only its end waits for them.
+struct Early {
+  bool early;
+
+  MOE_DEVICE explicit Early(bool early) : early(early) {
+    let_next_kernel_start();
+    if (!early) wait_for_previous_kernel();
+  }
+
+  MOE_DEVICE void end() const {
+    if (early && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  }
+};
+
 // The GEMMs claim work from counters, which an earlier kernel of the same call clears in passing.
 struct Counters {
   int* data;

@@ -104,6 +104,8 @@ MOE_DEVICE To bit_cast(From from) {
 
 MOE_DEVICE Pair<bf16> power_of_two(int exponent) { return bit_cast<Pair<bf16>>((127 + exponent) * 0x00800080); }
 
+MOE_DEVICE float inverse_power(float power_of_two) { return bit_cast<float>(0x7f000000 - bit_cast<u32>(power_of_two)); }
+
 // (word & mask) ^ bits. The compiler would make two instructions of it.
 MOE_DEVICE u32 masked_xor(u32 word, u32 mask, u32 bits) {
   u32 result;

@@ -41,27 +41,37 @@ struct Fp8 : ScalesByRow {
     return scales_offset(width) + scales_offset(4 * ceil_div(width, kBlock));
   }
 
+  // The largest magnitude of eight 16-bit values, as bits, among which a NaN is largest.
+  static MOE_DEVICE u32 largest(uint4 packed) {
+    constexpr u32 kMagnitudes = 0x7fff7fff;
+    const u32 top = __vmaxu2(__vmaxu2(packed.x & kMagnitudes, packed.y & kMagnitudes),
+                             __vmaxu2(packed.z & kMagnitudes, packed.w & kMagnitudes));
+    return max(top >> 16, top & 0xffff);
+  }
+
+  // The scale of values up to that, and its inverse. Each quotient is a guess and one correction. A division would
+  // branch, and so keep two calls from overlapping.
+  template <class Element>
+  static MOE_DEVICE float2 scale_for(u32 top) {
+    const float exact = float(bit_cast<Element>(static_cast<unsigned short>(top)));
+    const float largest = exact < 1e-10f ? 1e-10f : exact;
+    const float guess = largest * (1.0f / 448.0f), inverse = __fdividef(1.0f, guess);
+    const float scale = fmaf(fmaf(-guess, 448.0f, largest), 1.0f / 448.0f, guess);
+    return {scale, fmaf(fmaf(-inverse, scale, 1.0f), inverse, inverse)};
+  }
+
+  static MOE_DEVICE __nv_fp8x2_storage_t round_pair(float low, float high, float inverse) {
+    return __nv_cvt_float2_to_fp8x2({low * inverse, high * inverse}, __NV_SATFINITE, __NV_E4M3);
+  }
+
   // Each run of 16 lanes quantises one block of a token of `width`; a lane has the 8 values from `column` on.
   template <class Element>
   static MOE_DEVICE void quantize(uint4 packed, char* token, int column, int width, bool wanted) {
-    // As bits, among which a NaN is largest.
-    constexpr u32 kMagnitudes = 0x7fff7fff;
-    u32 top = __vmaxu2(__vmaxu2(packed.x & kMagnitudes, packed.y & kMagnitudes),
-                       __vmaxu2(packed.z & kMagnitudes, packed.w & kMagnitudes));
-    top = lanes_max<16>(max(top >> 16, top & 0xffff));
-    const float exact = float(bit_cast<Element>(static_cast<unsigned short>(top)));
-    const float largest = exact < 1e-10f ? 1e-10f : exact;
-    // Each quotient is a guess and one correction. A division would branch, and so keep two calls from overlapping.
-    float scale = largest * (1.0f / 448.0f), inverse = __fdividef(1.0f, scale);
-    scale = fmaf(fmaf(-scale, 448.0f, largest), 1.0f / 448.0f, scale);
-    inverse = fmaf(fmaf(-inverse, scale, 1.0f), inverse, inverse);
+    const auto [scale, inverse] = scale_for<Element>(lanes_max<16>(largest(packed)));
     const auto* values = reinterpret_cast<const Element*>(&packed);
     alignas(8) __nv_fp8x2_storage_t pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair{float(values[2 * i]) * inverse, float(values[2 * i + 1]) * inverse};
-      pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-    }
+    for (int i = 0; i < 4; ++i) pairs[i] = round_pair(float(values[2 * i]), float(values[2 * i + 1]), inverse);
     if (wanted && column < width) *reinterpret_cast<uint2*>(token + column) = reinterpret_cast<const uint2&>(pairs);
     const u32 block = u32(column) / kBlock, lane = threadIdx.x % 16, last = u32(width - 1) / kBlock;
     const u32 count = block == last ? 4 - last % 4 : block < last;
@@ -79,6 +89,7 @@ struct QuantizeTokens {
     i64 stride;
     int width;
     int spans;  // blocks a token
+    int early;
   };
 
   static MOE_DEVICE void run(const Args& args) {
@@ -86,7 +97,7 @@ struct QuantizeTokens {
     const auto column = [&](int v) {
       return int((blockIdx.x % args.spans * C::kVectors + v) * blockDim.x + threadIdx.x) * 8;
     };
-    follow_previous_kernel();
+    const Early early(args.early);
     uint4 loaded[C::kVectors];
 #pragma unroll
     for (int v = 0; v < C::kVectors; ++v) {
@@ -98,6 +109,7 @@ struct QuantizeTokens {
       char* out = args.out + token * Fp8::token_bytes(args.width);
       Fp8::quantize<typename C::Element>(loaded[v], out, column(v), args.width, true);
     }
+    early.end();
   }
 };
 

@@ -17,7 +17,7 @@ struct Epilogue {
   static constexpr int kRowVectors = kRowBytes / 16;
   static constexpr int kPassTokens = Pipeline<C>::kStagingBytes / kRowBytes;
 
-  static constexpr bool kQuantizes = C::Format::kFp8Tokens && Op::kActivation != Activation::none;
+  static constexpr bool kQuantizes = Pipeline<C>::kPromotes && Op::kActivation != Activation::none;
 
   // Applied last: all of a wide tile's sums at once would spill.
   static constexpr float kFactor = kSumFactor<typename C::Format, Element>;
@@ -94,15 +94,24 @@ struct Epilogue {
     }
   }
 
-  static MOE_DEVICE void store_pass(char* staging, const Gemm& gemm, const Work& work, int column, int first) {
+  // With kCohorts, `order` names each row's place in the output.
+  static MOE_DEVICE void store_pass(char* staging, const Gemm& gemm, const Work& work, int column, int first,
+                                    const int* order) {
     constexpr int kTokensAtOnce = kWarpgroupThreads / kRowVectors;
     const int token = threadIdx.x % kWarpgroupThreads / kRowVectors, vector = threadIdx.x % kRowVectors;
     const int rows = column + vector * 8 < gemm.columns ? work.rows - token : 0;
-    Element* out = static_cast<Element*>(gemm.out) + i64(work.row + token) * gemm.columns + column + vector * 8;
+    Element* out =
+        static_cast<Element*>(gemm.out) + i64(C::kCohorts ? 0 : work.row + token) * gemm.columns + column + vector * 8;
 #pragma unroll
     for (int i = 0; i < kPassTokens; i += kTokensAtOnce) {
       const uint4 values = *staged(staging, token + i, vector);
-      if (first + i < rows) *reinterpret_cast<uint4*>(out + u32((first + i) * gemm.columns)) = values;
+      if (first + i >= rows) continue;
+#ifdef X_NOSTORE
+      if (first > 0 && values.x != 0x12345678) continue;
+#endif
+      const i64 place = C::kCohorts ? i64(__ldca(order + work.row + token + first + i)) * gemm.columns
+                                    : u32((first + i) * gemm.columns);
+      *reinterpret_cast<uint4*>(out + place) = values;
     }
   }
 
@@ -126,7 +135,7 @@ struct Epilogue {
   }
 
   static MOE_DEVICE void run(Pipeline<C>& pipe, int consumer, int& buffer, const Gemm& gemm, const Work& work,
-                             int column, Sums& sums, float scale, ActivationArgs args) {
+                             int column, Sums& sums, float scale, ActivationArgs args, const int* order) {
     if constexpr (C::Format::kScalesSums) {
       if (gemm.sum_scales) {
         if constexpr (!C::Format::kExpands) scale = *C::Format::sum_scale(gemm, lanes_row(gemm, work, column));
@@ -142,6 +151,9 @@ struct Epilogue {
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += kPassTokens) {
       if (first >= work.rows) break;
+#ifdef X_NOEPI
+      if (first > 0 && args.limit != 12345.0f) break;
+#endif
       char* staging = pipe.staging[consumer][buffer ^= 1];
 #pragma unroll
       for (int octet = first / 8; octet < min((first + kPassTokens) / 8, Sums::kOctets); ++octet) {
@@ -151,7 +163,7 @@ struct Epilogue {
       if constexpr (kQuantizes) {
         quantize_pass(pipe, consumer, buffer, gemm, work, column, first);
       } else {
-        store_pass(staging, gemm, work, column, first);
+        store_pass(staging, gemm, work, column, first, order);
       }
     }
   }

@@ -58,7 +58,7 @@ MOE_DEVICE void load_weight_boxes(Pipeline<C>& pipe, int stage, int expert, u64 
 template <class C>
 MOE_DEVICE void load_token_boxes(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, const TensorMap& map,
                                  const Work& work) {
-  static_assert(C::kTokens % C::kTokenBox == 0 && !Pipeline<C>::kCopiesScales);
+  static_assert(C::kTokens % C::kTokenBox == 0 && !(Pipeline<C>::kPromotes && Pipeline<C>::kCopiesScales));
   constexpr int kSlabs = Pipeline<C>::kTokenSlabs;
   constexpr int kBoxBytes = C::kTokenBox * kSlabRowBytes;
   const int boxes = ceil_div(work.rows, C::kTokenBox);
@@ -180,6 +180,20 @@ struct Products {
       cute::warpgroup_commit_batch();
     }
     finish<0>(sums);
+  }
+
+  // Starts a block's products over a slab of narrowed weights. The other block's may still run.
+  static MOE_DEVICE void add_narrowed(float* sums, u32 (&fragments)[2][4], u32 tokens, int half) {
+    using Mma = decltype(cute::GMMA::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
+#pragma unroll
+    for (int j = 0; j < 8; ++j) cute::warpgroup_fence_operand(fragments[j / 4][j % 4]);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const u32(&a)[4] = fragments[k];
+      mma<Mma>(Registers{}, sums, true, a[0], a[1], a[2], a[3], descriptor(tokens, 2 * half + k));
+    }
+    cute::warpgroup_commit_batch();
   }
 
   // One block's product over 128 e4m3 values, times 1 / kFp8Scale.

@@ -56,6 +56,12 @@ struct Mainloop {
       const auto load = [&](int first, int end) MOE_INLINE {
 #pragma unroll
         for (int group = first; group < end; ++group) {
+#ifdef X_NOLDS
+          if (group > 0) {
+            scales[group] = scales[0];
+            continue;
+          }
+#endif
           float4& four = scales[group] = reinterpret_cast<const float4*>(stored)[4 * group + lane_index() % 4];
           if constexpr (P::kCopiesScales) four = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
         }
@@ -67,11 +73,59 @@ struct Mainloop {
       load(kEarly, kGroups);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
+#ifdef X_NOFMA
+        if (i % 8) continue;
+#endif
         const float4& four = scales[i / 8];
         const float scale = i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
         sums.blocks[block][i] = fmaf(product[i], scale, sums.blocks[block][i]);
       }
     }
+  }
+
+  // Each block's slab is narrowed while the one before it is multiplied, across stages too.
+  static MOE_DEVICE void run_narrowed(P& pipe, Cursor<C::kStages>& cursor, int steps, int consumer, Sums& sums) {
+    pipe.wait_for_stage(cursor);
+    float inverses[4];
+    const float* mine = pipe.inverses[cursor.index] + 2 * consumer * kBlockRows + threadIdx.x / 32 % 4 * 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) inverses[i] = mine[i / 2 * kBlockRows + i % 2 * 8 + lane_index() / 4];
+    const auto fetch = [&](int i) MOE_INLINE {
+      const int block = 2 * consumer + i % 2;
+      return Format::template fetch<P::kBoxBytes, false>(shared_address(pipe.stages[cursor.index].weights[block]),
+                                                         pipe.scales[cursor.index][block], i / 2);
+    };
+    u32 fragments[2][2][4];
+    auto fetched = fetch(0);
+    int step = 0, stage = 0;
+#pragma unroll 1
+    do {
+      const int before = stage;
+      stage = cursor.index;
+#pragma unroll
+      for (int i = 0; i < 2 * C::kSlabs; ++i) {
+        Multiply::template finish<1>(sums);
+        if (i == 1 && step > 0) pipe.release(before);
+        Format::narrow_slab(fragments[i % 2], fetched, inverses + i % 2 * 2);
+        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
+        Multiply::add_narrowed(sums.blocks[i % 2], fragments[i % 2], shared_address(pipe.stages[stage].tokens[i / 4]),
+                               i / 2 % 2);
+      }
+      cursor.advance();
+      if (++step < steps) pipe.wait_for_stage(cursor), fetched = fetch(0);
+    } while (step < steps);
+    Multiply::template finish<0>(sums);
+
+#pragma unroll
+    for (int group = 0; group < kWidth / 16; ++group) {
+      const float4 four = reinterpret_cast<const float4*>(pipe.token_scales[stage][0])[4 * group + lane_index() % 4];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        float& sum = sums.at(i / 8, i / 4 % 2, 2 * group + i / 2 % 2, i % 2);
+        sum = sum * (&four.x)[i % 4] * (inverse_power(inverses[i / 4]) * Multiply::kFp8Scale);
+      }
+    }
+    pipe.release(stage);
   }
 
   static MOE_DEVICE void run(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work, int consumer,
@@ -81,10 +135,14 @@ struct Mainloop {
       if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums);
     }
     if constexpr (kHopper && !Format::kExpands && !Format::kFp8Tokens) {
-      run_direct(pipe, cursor, work.steps, consumer, sums);
-    } else {
+      return run_direct(pipe, cursor, work.steps, consumer, sums);
+    }
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums.blocks[i % 2][i / 2] = 0.0f;
+    for (int i = 0; i < kWidth; ++i) sums.blocks[i % 2][i / 2] = 0.0f;
+    if constexpr (P::kNarrows) {
+      Multiply::template finish<0>(sums);
+      run_narrowed(pipe, cursor, work.steps, consumer, sums);
+    } else if constexpr (!kHopper || Format::kExpands || Format::kFp8Tokens) {
       int step = 0;
 #pragma unroll 1
       do {

@@ -41,7 +41,9 @@ struct Pipeline {
   static constexpr int kBoxBytes = kWeightRowBytes < kSlabRowBytes ? kWeightRowBytes : kSlabRowBytes;
   static constexpr int kBoxes = kWeightRowBytes / kBoxBytes;
   static constexpr int kTokenSlabs = C::Format::kFp8Tokens ? C::kSlabs / 2 : C::kSlabs;  // FP8's are twice as deep
-  static constexpr bool kPremultiplied = C::Format::kFp8Tokens && C::kTokens > 64;       // see scale_products.cuh
+  static constexpr bool kNarrows = C::Format::kFp8Tokens && C::Format::kExpands;         // see formats/fp8_tokens.cuh
+  static constexpr bool kPromotes = C::Format::kFp8Tokens && !kNarrows;  // each slab's product has its own scales
+  static constexpr bool kPremultiplied = kPromotes && C::kTokens > 64;   // see scale_products.cuh
   using Scales = typename C::Format::template Scales<kStepDepth>;
   static constexpr bool kCopiesScales = !__is_empty(Scales) && !kPremultiplied;
   static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
@@ -58,8 +60,11 @@ struct Pipeline {
 
   Stage stages[C::kStages];
   char staging[C::kConsumers][2][kStagingBytes];
-  alignas(16) float token_scales[C::kStages][kPremultiplied ? 4 : kTokenSlabs]
+  alignas(16) float token_scales[C::kStages][kPremultiplied ? 4
+                                             : kNarrows     ? 1
+                                                            : kTokenSlabs]
                                 [C::Format::kFp8Tokens ? ceil_div(C::kTokens, 16) * 16 : 1];
+  alignas(16) float inverses[kNarrows ? C::kStages : 1][kNarrows ? kBlocks * kBlockRows : 1];  // see row_factors.cuh
   Scales scales[C::kStages][kBlocks];
   Work queue[kQueueSize];
   Barrier::ValueType full[C::kStages], empty[C::kStages];

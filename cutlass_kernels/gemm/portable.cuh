@@ -74,6 +74,19 @@ struct Products {
     }
   }
 
+  template <int>
+  static MOE_DEVICE void finish(Sums&) {}
+
+  static MOE_DEVICE void add_narrowed(float* sums, u32 (&fragments)[2][4], u32 tokens, int half) {
+#pragma unroll
+    for (int octet = 0; octet < kWidth / 8; ++octet) {
+      u32 b[4];
+      load_tokens(b, tokens, octet, half);
+      mma_sync_e4m3(sums + 4 * octet, fragments[0], b[0], b[1]);
+      mma_sync_e4m3(sums + 4 * octet, fragments[1], b[2], b[3]);
+    }
+  }
+
   static constexpr float kFp8Scale = kE4m3Scale;
   template <class Meanwhile>
   static MOE_DEVICE void multiply_fp8(float (&product)[kWidth / 2], u32 weights, u32 tokens, Meanwhile meanwhile) {

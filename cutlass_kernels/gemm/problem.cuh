@@ -5,7 +5,7 @@
 // warpgroup holds two blocks of 64 weight rows: 128 output columns, or the gate and up rows of 64.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/lanes.cuh"
 #include "gemm/activation.cuh"
 
 namespace moe {
@@ -94,6 +94,20 @@ struct alignas(16) Work {
   int part, parts, first_partial;
   int in_flight;  // the most steps whose weights may be on their way
   int ends;       // whether other blocks can be expected to take all later work
+  u32 members;    // of a cohort, in place of `expert`; see spread.cuh
+};
+
+// The expert whose weights a step reads, and the step's number within those. Every lane of a warp must ask.
+struct Step {
+  int expert, index;
+
+  template <bool kCohorts>
+  static MOE_DEVICE Step of(const Work& work, int step, int expert_steps) {
+    if constexpr (!kCohorts) return {work.expert, work.first_step + step};
+    const u32 member = u32(step) / expert_steps;
+    const u32 earlier = __ballot_sync(kAllLanes, __popc(work.members << 31 - lane_index()) <= member);
+    return {__popc(earlier), step - int(member) * expert_steps};
+  }
 };
 
 }  // namespace moe

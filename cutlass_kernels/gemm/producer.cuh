@@ -2,7 +2,7 @@
 // Weights and tokens have separate warps, so weights keep coming while tokens are not ready.
 #pragma once
 
-#include "gemm/instructions.cuh"
+#include "gemm/row_factors.cuh"
 
 namespace moe {
 
@@ -11,17 +11,18 @@ namespace moe {
 // earlier, and this block would hold work that an idle one could start.
 template <class C, class Op>
 MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work,
-                             u64 policy) {
+                             u64 policy, const RowFactors<C>& factors) {
   using P = Pipeline<C>;
   using Format = typename C::Format;
   const auto half = [](int block) { return Op::kHalves ? block % 2 : 0; };
   const auto row = [&](int block) { return Op::block_row(work.column + block / 2 * Op::kColumns, block % 2); };
   const int claim_step = max(0, work.steps - 1 - C::kClaimLead);
   for (int step = 0; step < work.steps; ++step, cursor.advance()) {
-    const int depth = (work.first_step + step) * P::kStepDepth;
+    const auto [expert, index] = Step::of<C::kCohorts>(work, step, ceil_div(gemm.depth, P::kStepDepth));
+    const int depth = index * P::kStepDepth;
     pipe.wait_for_room(cursor, work);
     if (step == claim_step && lane_index() == 0) arrive(pipe.claim);
-    load_weight_boxes(pipe, cursor.index, work.expert, policy, [&](int block, int box) {
+    load_weight_boxes(pipe, cursor.index, expert, policy, [&](int block, int box) {
       const TensorMap* map = &gemm.weight[half(block)];
       return Op::kTransposed ? Box{map, 2 * row(block), depth + box * kSlabDepth}
                              : Box{map, depth / 8 * Format::kBits + box * P::kBoxBytes, row(block)};
@@ -30,9 +31,15 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
     if constexpr (P::kCopiesScales) {
 #pragma unroll 1
       for (int block = 0; block < P::kBlocks; ++block) {
-        Format::load_scales(pipe.scales[cursor.index][block], gemm,
-                            BlockPlace{work.expert, 1 + Op::kHalves, half(block), row(block), depth});
+        const BlockPlace place{expert, 1 + Op::kHalves, half(block), row(block), depth};
+        Format::load_scales(pipe.scales[cursor.index][block], gemm, place);
+        if constexpr (P::kNarrows) {
+          if (step == 0) factors.load_units(pipe, cursor.index, block, gemm, place);
+        }
       }
+    }
+    if constexpr (P::kNarrows) {
+      if (step == work.steps - 1) factors.load_token_scales(pipe, cursor.index, gemm);
     }
     if constexpr (P::kWeightsByCopy) arrive_after_copies(pipe.full[cursor.index]);
   }
@@ -44,14 +51,6 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
   }
 }
 
-// The place in a GEMM's input of one of a tile's rows; those past its end repeat its last. `sources` names each row's
-// place, and null means its own.
-template <class Place>
-MOE_DEVICE u32 source_of(const Work& work, const Place* sources, int token) {
-  const int row = work.row + min(token, work.rows - 1);
-  return work.rows == 0 ? 0 : sources ? sources[row] : row;
-}
-
 // Two warps gather the tokens with cp.async: eight lanes copy a row's slab, so a pass takes eight rows.
 //
 // A wide tile needs a copy from each warp every 50 cycles. So each has only its address to compute, and the loop exists
@@ -59,7 +58,7 @@ MOE_DEVICE u32 source_of(const Work& work, const Place* sources, int token) {
 template <class C>
 struct Gather {
   using P = Pipeline<C>;
-  static constexpr int kPasses = C::kTokens / 8, kScalePasses = C::Format::kFp8Tokens && P::kCopiesScales;
+  static constexpr int kPasses = C::kTokens / 8, kScalePasses = P::kPromotes && P::kCopiesScales;
   static constexpr int kPassStep = kPasses < 4 ? kPasses : C::kTokens <= 64 ? 2 : 4;
 
   u32 from[kPasses + kScalePasses];  // where each row starts, in units of 16 bytes

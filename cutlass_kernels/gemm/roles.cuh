@@ -5,6 +5,7 @@
 // The kernel supplies the order of the work through these members:
 //   Work next()                    in the scheduler warp
 //   void load_tokens(cursor, work) in the token warps
+//   void use_spare_warp()          in warp 3, if one warp loads the tokens
 //   args.sources                   with kPremultiplied, in the scheduler warp
 //   void begin_consumer()          in the consumers, once
 //   bool merge(work, sums)         in a consumer; false leaves the tile for another block to finish
@@ -29,18 +30,22 @@ MOE_DEVICE void run_producers(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gem
       pipe.push(queue, work);
       if constexpr (Pipeline<C>::kPremultiplied) products.announce(pipe);
       if (work.gemm < 0) break;
-      if constexpr (Pipeline<C>::kPremultiplied) products.run(pipe, *gemms, work, kernel.args.sources);
+      if constexpr (Pipeline<C>::kPremultiplied) {
+        products.run(pipe, *gemms, work, kernel.args.sources, C::kCohorts ? kernel.args.cohorts.experts : 1);
+      }
       wait(pipe.claim, phase);
     }
   } else if (warp == 1) {
     pipe.for_each_work([&](const Work& work) MOE_INLINE {
       const Gemm& gemm = gemms[Kernel::kGemms > 1 ? work.gemm : 0];
       C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
-        load_weights<C, decltype(op)>(pipe, cursor, gemm, work, tuning.weight_policy);
+        load_weights<C, decltype(op)>(pipe, cursor, gemm, work, tuning.weight_policy, {kernel.args, work});
       });
     });
   } else if (warp < 2 + Pipeline<C>::kTokenWarps) {
     pipe.for_each_work([&](const Work& work) MOE_INLINE { kernel.load_tokens(cursor, work); });
+  } else if constexpr (!C::kGather) {
+    kernel.use_spare_warp();
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -52,6 +57,11 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
   kernel.begin_consumer();
   pipe.for_each_work([&](const Work& work) MOE_INLINE {
     const Gemm& gemm = gemms[Kernel::kGemms > 1 ? work.gemm : 0];
+    const int* order = nullptr;
+    if constexpr (C::kCohorts) {
+      order = kernel.args.cohorts.order;
+      if (32 * lane_index() < work.rows) prefetch_line(order + work.row + 32 * lane_index());
+    }
     bool transposed;
     float scale;
     C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
@@ -69,7 +79,7 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
     C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
       using Op = decltype(op);
       const int column = work.column + consumer * Op::kColumns;
-      Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, scale, tuning.activation);
+      Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, scale, tuning.activation, order);
     });
     kernel.finished(work);
   });

@@ -26,8 +26,8 @@ struct ScaleProducts {
     }
   }
 
-  // Leaves up to three steps owed, so that the next tile is claimed in time.
-  MOE_DEVICE void run(P& pipe, const Gemm& gemm, const Work& work, const int* sources) {
+  // Leaves up to three steps owed, so that the next tile is claimed in time. A token has room for `parts` inputs.
+  MOE_DEVICE void run(P& pipe, const Gemm& gemm, const Work& work, const int* sources, int parts) {
     static_assert(C::kTokens == 128 && C::kConsumers == 2 && P::kStepDepth == Format::kBlock && C::kStages >= 3);
     constexpr bool kGated = C::Ops::kAnyGated;
     const int first_token = lane_index() / 4 * 16 + lane_index() % 4 * 2;  // see `scale_place`
@@ -39,15 +39,17 @@ struct ScaleProducts {
     float weights[2][4];
     const auto fetch = [&](int step) MOE_INLINE {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const BlockPlace place{work.expert, 1 + kGated, kGated * i, work.column + !kGated * i * Format::kBlock};
-        const float* scales = Format::block_scales(gemm, place, step);
+      for (int j = 0; j < 4; ++j) {
+        const auto [expert, index] = Step::of<C::kCohorts>(work, step + j, ceil_div(gemm.depth, Format::kBlock));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          weights[i][j] = gemm.scales && place.row < gemm.columns && step + j < work.steps ? __ldca(scales + j) : 1.0f;
+        for (int i = 0; i < 2; ++i) {
+          const BlockPlace place{expert, 1 + kGated, kGated * i, work.column + !kGated * i * Format::kBlock};
+          const float* scale =
+              C::kCohorts ? Format::block_scales(gemm, place, index) : Format::block_scales(gemm, place, step) + j;
+          weights[i][j] = gemm.scales && place.row < gemm.columns && step + j < work.steps ? __ldca(scale) : 1.0f;
         }
       }
-      const char* scales = static_cast<const char*>(gemm.input) + Format::scales_offset(gemm.depth) + 4 * step;
+      const char* scales = static_cast<const char*>(gemm.input) + parts * Format::scales_offset(gemm.depth) + 4 * step;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto* four = reinterpret_cast<const float4*>(indexed(scales, places[i], gemm.in_stride));

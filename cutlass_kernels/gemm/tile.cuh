@@ -9,27 +9,46 @@
 // An offset below an earlier one counts as equal to it, so no row has two experts.
 #pragma once
 
-#include "common/grid.cuh"
+#include "combine.cuh"
 #include "gemm/roles.cuh"
 #include "routing/head_start.cuh"
 
+#ifndef X_BATCH
+#define X_BATCH 4
+#endif
 namespace moe {
 
 template <class C>
 struct TileGemm {
   static constexpr int kGemms = 1;
 
+  struct Spare {
+    using Element = typename C::Element;
+    static constexpr int kWidth = 8, kBatch = C::Format::kPlanes == 0 ? 8 : X_BATCH, kVectors = 1;
+    static constexpr bool kBias = false;
+  };
+
+  struct Cohorts {
+    const u32* members;
+    const int* order;
+    int experts;
+  };
+
   struct Args {
     Gemm gemm;
     TensorMap tokens;  // (bytes, rows), without kGather
     Tuning tuning;
     HeadStart head_start;
-    const int* offsets;  // [experts + 1], or null for one expert with all rows
-    const int* sources;  // with kGather: each row's place in gemm.input, or null for its own
-    int* claimed;        // starts at zero
+    typename Combine<Spare>::Args combine;  // of columns that an earlier launch stored, if it has `begun.tokens`
+    Cohorts cohorts;                        // with kCohorts, whose tokens are one expert's rows to the scheduler
+    const float* inverses;                  // of a narrowing format's units
+    const int* offsets;                     // [experts + 1], or null for one expert with all rows
+    const int* sources;                     // with kGather: each row's place in gemm.input, or null for its own
+    int* claimed;                           // starts at zero
     int experts, rows;
-    int tile_rows;  // the most that a block takes: a multiple of kTokenStep, up to kTokens
-    int band;       // row tiles in a band
+    int first_column, columns;  // those that this launch computes
+    int tile_rows;              // the most that a block takes: a multiple of kTokenStep, up to kTokens
+    int band;                   // row tiles in a band
     int sweeps;
     int zero_rest;  // whether to clear the rows that belong to no expert
   };
@@ -43,6 +62,7 @@ struct TileGemm {
     Pipeline<C> pipe;
     Barrier::ValueType posted[kMailboxes];
     int mail[kMailboxes];
+    int ended;  // whether the scheduler has found no more tiles
   };
 
   const Args& args;
@@ -110,10 +130,12 @@ struct TileGemm {
   }
 
   MOE_DEVICE Work next() {
-    const int columns = tile_columns<C>(args.gemm), column_tiles = ceil_div(args.gemm.columns, columns);
+    const int columns = tile_columns<C>(args.gemm), column_tiles = ceil_div(args.columns, columns);
     int tile = claim();
     while (tile >= __shfl_sync(kAllLanes, tiles_end, 31)) {
-      if (!advance(column_tiles)) return {-1};
+      if (advance(column_tiles)) continue;
+      if constexpr (!C::kGather) atomicOr(&shared.ended, 1);
+      return {-1};
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, tile < tiles_end)) - 1;
     const auto experts = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
@@ -125,19 +147,27 @@ struct TileGemm {
     tile -= band_start * column_tiles;
     const int row_tile = sweep_start(row_tiles, sweep) + band_start + tile % band_rows;
 
+    Work work{0, first_expert + lane, args.first_column + tile / band_rows * columns};
+    work.steps = ceil_div(args.gemm.depth, Pipeline<C>::kStepDepth);
+    if constexpr (C::kCohorts) {
+      work.row = row_tile * args.tile_rows, work.rows = min(args.tile_rows, rows - work.row);
+      work.members = args.cohorts.members[row_tile], work.steps *= __popc(work.members);
+      return work;
+    }
     // Rows are dealt out in units that keep the blocks of a cluster equally wide.
     constexpr int kUnit = C::kTokenStep * C::kCluster;
     const int units = (u32(rows) + kUnit - 1) / kUnit, each = units / row_tiles, extra = units % row_tiles;
     const int width = (each + (row_tile < extra)) * C::kTokenStep;
     const int rank = C::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
     const int row = (row_tile * each + min(row_tile, extra)) * kUnit + rank * width;
-    return {0,
-            first_expert + lane,
-            tile / band_rows * columns,
-            experts(begin) + row,
-            clamp(rows - row, 0, width),
-            0,
-            ceil_div(args.gemm.depth, Pipeline<C>::kStepDepth)};
+    work.row = experts(begin) + row, work.rows = clamp(rows - row, 0, width);
+    return work;
+  }
+
+  MOE_DEVICE void use_spare_warp() const {
+    if constexpr (!C::kCohorts) {
+      if (args.combine.begun.tokens) Combine<Spare>::begin(args.combine, shared.ended);
+    }
   }
 
   MOE_DEVICE void load_tokens(Cursor<C::kStages>& cursor, const Work& work) {
@@ -177,6 +207,7 @@ struct TileGemm {
     if (threadIdx.x == 0) {
       for (auto& posted : shared.posted) Barrier::init(&posted, 1);
       shared.pipe.init();
+      shared.ended = 0;
     }
     if (threadIdx.x == 32) {
       prefetch_map(args.gemm.weight[0]);
@@ -189,9 +220,7 @@ struct TileGemm {
     C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
     wait_for_previous_kernel();
     // Brings the offsets into L1 all at once, for the scheduler's walk.
-    if (args.offsets && threadIdx.x * 32 <= args.experts) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(args.offsets + threadIdx.x * 32));
-    }
+    if (args.offsets && threadIdx.x * 32 <= args.experts) prefetch_line(args.offsets + threadIdx.x * 32);
 
     TileGemm kernel{args, shared};
     run_roles(shared.pipe, kernel, &args.gemm, args.tuning);

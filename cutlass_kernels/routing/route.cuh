@@ -12,10 +12,12 @@ struct Route {
     RuleArgs rule;
     int* ids;
     float* weights;
+    int leads;  // whether an `Early` kernel follows
   };
 
   static MOE_DEVICE void run(const Args& args) {
     using Router = Rule<R>;
+    if (args.leads) wait_for_previous_kernel();
     follow_previous_kernel();
     const auto [token, writes] = RoutedToken(R::kLanes, args.rule.tokens);
     int ids[Router::kPicks];

@@ -152,18 +152,18 @@ def launch_groups(
     groups: range,
     slots: Sequence[Addresses],
     spares: Sequence[Spare],
-    multiply: Callable[[Queue, int, Sequence[Addresses], range], None],
+    multiply: Callable[[Queue, Sequence[Addresses], range], None],
     counted: bool,
     **fields: int,
 ) -> None:
-    """Calls `multiply(queue, turn, weights, places)` for the slots, then for each group of absent experts.
+    """Calls `multiply(queue, weights, places)` for the slots, then for each group of absent experts.
 
     The copies stay on the caller's stream, so that each gets its SMs before the GEMMs beside it take them all.
     """
     if not groups:
         if counted:
             _launch_fetch(queue, at, at.planes, groups, counted, **fields)
-        return multiply(queue, 0, slots, range(at.slots))
+        return multiply(queue, slots, range(at.slots))
     own, side = torch.cuda.current_stream(queue.device), _side_stream(queue.device)
     beside, read = Queue(queue.device, side.cuda_stream), list[torch.cuda.Event]()
     side.wait_stream(own)
@@ -174,9 +174,9 @@ def launch_groups(
                 own.wait_event(read[turn - len(spares)])
             _launch_fetch(queue, at, spare.planes, group, counted and not turn, **fields)
             if not turn:
-                multiply(beside, 0, slots, range(at.slots))
+                multiply(beside, slots, range(at.slots))
             side.wait_stream(own)
-            multiply(beside, 1 + turn, spare.located, range(at.slots + group.start, at.slots + group.stop))
+            multiply(beside, spare.located, range(at.slots + group.start, at.slots + group.stop))
             read.append(side.record_event())
     finally:
         own.wait_stream(side)

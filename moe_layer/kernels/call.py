@@ -3,34 +3,30 @@
 up to 8 tokens:   logits -> strip (top-k, dispatch, GEMMs, combine)
             or:   logits -> stream (top-k, dispatch, GEMMs) -> combine
 up to 64 tokens:  logits -> route -> stream (dispatch, GEMMs) -> combine
-more:             logits -> route -> dispatch -> tile (gate/up) -> tile (down) -> combine
+more:             logits -> route -> see prefill.py
 
 With an expert cache, `place` follows the logits or the routing, and the rest is as for given ids.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from moe_layer.config import Activation, RouterConfig
 from moe_layer.jit.queues import Queue
-from moe_layer.kernels.cached import Cache, Spare, launch_groups, launch_place
+from moe_layer.kernels.cached import Cache, Spare, launch_place
 from moe_layer.kernels.device import device_at
-from moe_layer.kernels.dispatching import launch_dispatch
 from moe_layer.kernels.gemms import Addresses
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
 from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.packing import launch_quantize
-from moe_layer.kernels.planner import TilePlan
+from moe_layer.kernels.prefill import Prefill
 from moe_layer.kernels.routing import Linear, launch_logits, route_blocks, rule_args
 from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, RULE_ARGS
 from moe_layer.kernels.streamed import Bank, launch_stream
 from moe_layer.kernels.strips import launch_strips
-from moe_layer.kernels.tiled import launch_tile
 from moe_layer.kernels.variants import clear_kernel
-from moe_layer.weights import is_decode
 
 _FLOAT32, _INT32 = DTYPE_CODES[torch.float32], DTYPE_CODES[torch.int32]
 
@@ -53,7 +49,7 @@ class Given(NamedTuple):
 def shape_with(dtype: torch.dtype, top_k: int, weights: Sequence[Addresses], cache: Cache | None) -> Shape:
     shape = Shape(dtype, top_k, *(each.gemm for each in weights))  # type: ignore[arg-type]
     if cache is None:
-        return shape
+        return shape._replace(bare_sums=weights[1].bare_sums)
     gate_up, down = (gemm._replace(experts=cache.experts) for gemm in (shape.gate_up, shape.down))
     return shape._replace(gate_up=gate_up, down=down, slots=cache.slots)
 
@@ -86,54 +82,22 @@ class Call(NamedTuple):
         return isinstance(self.routing, Routed) and self.routing.linear is not None
 
 
-def _launch_experts(
-    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: bytes, ids: dict[str, int],
-    spares: Sequence[Spare],
-) -> None:  # fmt: skip
+def _launch_streams(
+    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: bytes, ids: dict[str, int]
+) -> None:
     """From the ids, or the logits, to each expert's outputs and each slot's row among them."""
-    shape, (gate_up, down, *shared_weights), activation = call.shape, call.weights, call.activation
-    (_, experts, hidden, _, packing), slots = shape.down, call.tokens * shape.top_k
+    shape, (gate_up, down, *shared_weights) = call.shape, call.weights
+    (_, _, hidden, _, packing), slots = shape.down, call.tokens * shape.top_k
     source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized) if packing.fp8_tokens else x
     routed, shared = Bank(gate_up, down, source, slots, at.activations, at.outputs), None
     if shared_weights:
         shared = Bank(shared_weights[0], shared_weights[1], x, call.tokens, at.shared_activations, at.shared_outputs)
-
-    if plan.streams:
-        banks = ((routed, shared),) if len(plan.streams) == 1 else ((routed, None), (None, shared))
-        for i, (stream, (first, second)) in enumerate(zip(plan.streams, banks, strict=True)):
-            launch_stream(
-                queue, stream, first, second, activation, rule=rule, **ids, weights=at.weights, rows=at.rows,
-                counters=at.counters + 4 * i * plan.counters, partials=at.partials,
-            )  # fmt: skip
-        return
-    groups, taken = call.groups, len(plan.tiles)  # the counters before the groups'
-    launch_dispatch(
-        queue, slots, experts, **ids, divisor=shape.top_k, block_counts=at.block_counts, offsets=at.offsets,
-        sources=at.sources, rows=at.rows, counters=COUNTERS.pack(data=at.counters, size=taken + 2 * len(groups)),
-    )  # fmt: skip
-
-    def multiply(
-        queue: Queue, tiles: Sequence[TilePlan], bank: Bank, counter: int, sources: int, offsets: int, experts: int
-    ) -> None:
-        launch, claimed = (
-            partial(launch_tile, queue, rows=bank.rows, offsets=offsets, experts=experts),
-            at.counters + 4 * counter,
-        )
-        launch(tiles[0], bank.gate_up, bank.x, bank.activations, activation, claimed=claimed, sources=sources)
-        launch(tiles[1], bank.down, bank.middle, bank.outputs, claimed=claimed + 4)
-
-    def multiply_places(queue: Queue, turn: int, weights: Sequence[Addresses], places: range) -> None:
-        bank, counter = routed._replace(gate_up=weights[0], down=weights[1]), turn and taken + 2 * (turn - 1)
-        offsets = at.offsets + 4 * places.start
-        multiply(queue, plan.tiles, bank, counter, at.sources, offsets, len(places))
-
-    if call.cache is None:
-        multiply_places(queue, 0, call.weights, range(experts))
-    else:
-        lists, counted = {"offsets": at.offsets, "absent": at.absent}, not is_decode(call.tokens, shape.top_k)
-        launch_groups(queue, call.cache, groups, call.weights, spares, multiply_places, counted, **lists)
-    if shared is not None:
-        multiply(queue, plan.tiles[2:], shared, 2, sources=0, offsets=0, experts=1)
+    banks = ((routed, shared),) if len(plan.streams) == 1 else ((routed, None), (None, shared))
+    for i, (stream, (first, second)) in enumerate(zip(plan.streams, banks, strict=True)):
+        launch_stream(
+            queue, stream, first, second, call.activation, rule=rule, **ids, weights=at.weights, rows=at.rows,
+            counters=at.counters + 4 * i * plan.counters, partials=at.partials,
+        )  # fmt: skip
 
 
 def enqueue(
@@ -144,6 +108,7 @@ def enqueue(
     routing, tokens, gate = call.routing, call.tokens, call.shared_gate
     _, experts, hidden, _, _ = (shape := call.shape).down
     x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.cleared}
+    early = bool(plan.tiles and plan.route and shape.down.packing.fp8_tokens) and call.cache is None
 
     if isinstance(routing, Given):
         ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
@@ -159,7 +124,9 @@ def enqueue(
             config, logits=logits, stride=experts, dtype=dtype, tokens=tokens, selection_bias=selection_bias
         )
         if plan.route is not None:
-            queue.launch(plan.route, route_blocks(tokens, experts), rule=rule, ids=at.ids, weights=at.weights)
+            queue.launch(
+                plan.route, route_blocks(tokens, experts), rule=rule, ids=at.ids, weights=at.weights, leads=early
+            )
 
     if plan.place is not None:
         assert call.cache is not None
@@ -176,10 +143,14 @@ def enqueue(
             **ids, weights=weights[0], weights_dtype=weights[1], gate=at.gate_logits if gate else 0,
         )  # fmt: skip
         return
+    combine = {
+        "x": at.outputs, "x_rows": tokens * shape.top_k, "rows": at.rows, "rows_dtype": _INT32, "y": y,
+        "weights": weights[0], "weights_dtype": weights[1], "gate": at.gate_logits if gate else 0,
+        "shared": at.shared_outputs if len(call.weights) > 2 else 0,
+    }  # fmt: skip
+    if plan.tiles:
+        prefill = Prefill(shape, plan, at, x, call.weights, call.activation, ids, combine, early)
+        return prefill.launch(queue, call.cache, spares)
     assert plan.combine is not None
-    _launch_experts(queue, call, plan, at, x, rule, ids, spares)
-    plan.combine.launch(
-        queue, tokens, x=at.outputs, x_rows=tokens * plan.combine.top_k, rows=at.rows, rows_dtype=_INT32, y=y,
-        weights=weights[0], weights_dtype=weights[1], shared=at.shared_outputs if len(call.weights) > 2 else 0,
-        gate=at.gate_logits if gate else 0, ready=at.counters + 4 * (plan.counters - 1) if plan.streams else 0,
-    )  # fmt: skip
+    _launch_streams(queue, call, plan, at, x, rule, ids)
+    plan.combine.launch(queue, tokens, **combine, ready=at.counters + 4 * (plan.counters - 1))

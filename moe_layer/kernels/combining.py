@@ -1,14 +1,14 @@
 """Launches the weighted sum of each token's rows."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.jit.queues import Queue
+from moe_layer.jit.queues import Queue, Ready
 from moe_layer.kernels.device import Device, NotCovered, device_at
 from moe_layer.kernels.memory import address, ceil_div, current_queue, dense
 from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
@@ -16,9 +16,11 @@ from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
 _THREADS = 128
 _LOADS_IN_FLIGHT = 8  # in each thread
 _MAX_BATCH = 10
-_ARGS = Struct(
+BEGUN = Struct(("P", "tokens"), ("i", "blocks vectors"))
+COMBINE = Struct(
     ("P", "x rows weights bias? ids? shared? gate? ready? y"),
     ("i", "rows_dtype weights_dtype ids_dtype? x_rows experts? top_k vectors spans"),
+    (BEGUN, "begun?"),
 )
 
 
@@ -28,9 +30,11 @@ class Combine(NamedTuple):
     vectors: int  # in a row
     spans: int  # blocks a token
 
-    def launch(self, queue: Queue, tokens: int, **fields: int) -> None:
-        sizes = {"top_k": self.top_k, "vectors": self.vectors, "spans": self.spans}
-        queue.launch(self.kernel, tokens * self.spans, **sizes, **fields)
+    def arguments(self, **fields: Any) -> bytes:
+        return COMBINE.pack(top_k=self.top_k, vectors=self.vectors, spans=self.spans, **fields)
+
+    def launch(self, queue: Queue, tokens: int, **fields: Any) -> None:
+        queue.submit(Ready(self.kernel, tokens * self.spans, _THREADS, 0, self.arguments(**fields)))
 
 
 @cache
@@ -45,7 +49,7 @@ def plan_combine(dtype: torch.dtype, hidden: int, top_k: int, vectorized: bool, 
         "kVectors": vectors,
         "kBias": bias,
     }
-    kernel = define("Combine", "combine.cuh", device.arch, _ARGS, constants, threads=_THREADS, carve_out=False)
+    kernel = define("Combine", "combine.cuh", device.arch, COMBINE, constants, threads=_THREADS, carve_out=False)
     return Combine(kernel, top_k, hidden // width, ceil_div(hidden // width, vectors * _THREADS))
 
 

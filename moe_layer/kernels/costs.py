@@ -25,6 +25,9 @@ _REREAD = 0.12  # the part of the weights that HBM must give again, if an expert
 _TAIL = 0.35  # the part of the last tile during which HBM is idle
 _SPREAD = (-1.47, -0.79, -0.37, 0.0, 0.37, 0.79, 1.47)  # equally likely row counts, in standard deviations
 
+_COHORT_CHOICE = 6.0  # a cohort has so many members that this many cohorts of tokens would choose only among those
+_SORT_CYCLES = 20000.0  # with the spread's start
+
 # What the stream kernel and its combine take longer to start and end than the strip kernel.
 _STREAM_CYCLES = 5000.0
 _PACKED_STREAM_CYCLES = 4700.0  # more, for tiles twice as large
@@ -45,7 +48,9 @@ def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
     packing, slabs = gemm.packing, ceil_div(gemm.depth, SLAB_DEPTH)
     # An MMA takes as long as its arithmetic, or as reading its operands from shared memory.
     multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8_tokens else 1)
-    if packing.expands:
+    if packing.narrows:
+        multiply = _overlapped(width, _EXPAND_CYCLES)
+    elif packing.expands:
         multiply = _overlapped(multiply, _EXPAND_CYCLES) * (1 if variant.consumers > 1 else _ALONE_TIME)
     weights, tokens = SLAB_DEPTH * variant.weight_rows * packing.bits / 8, SLAB_DEPTH * width * packing.token_item
     slab = _overlapped(variant.weight_rows // BLOCK_ROWS * multiply, (weights + tokens) / _SM_BYTES)
@@ -74,6 +79,23 @@ def gemm_cycles(gemm: Gemm, rows: int, variant: Variant, tile_rows: int, device:
     in_hbm = (passes * experts * weight_rows * depth * packing.bits / 8 + 2 * rows * columns) / _HBM_BYTES / device.sms
     total = _overlapped(on_sms, read / _L2_BYTES / device.sms, in_hbm + _TAIL * longest)
     return total * (1 + _CLUSTER_DELAY * (variant.cluster - 1))
+
+
+def combine_cycles(down: Gemm, tokens: int, top_k: int, device: Device) -> float:
+    return 2 * tokens * (top_k + 1) * down.columns / _HBM_BYTES / device.sms
+
+
+def cohort_cycles(
+    down: Gemm, part_depth: int, tokens: int, top_k: int, variant: Variant, tile_rows: int, device: Device
+) -> float:
+    """Of the sort, the spread and the down GEMM, for tokens that choose at random."""
+    experts, top_k = down.experts, min(top_k, down.experts)
+    least = min(experts, top_k * ceil_div(experts, 8))  # the sort sees only eighths of the experts
+    enough = _COHORT_CHOICE * tile_rows * math.comb(experts, top_k)
+    members = next((n for n in range(least, experts) if tokens * math.comb(n, top_k) >= enough), experts)
+    joined = down._replace(experts=1, depth=members * part_depth)
+    spread = tokens * down.packing.token_bytes(joined.depth) / _HBM_BYTES / device.sms
+    return _SORT_CYCLES + spread + gemm_cycles(joined, tokens, variant, tile_rows, device)
 
 
 def _chosen(gemm: Gemm, tokens: int, top_k: int) -> float:

@@ -12,11 +12,13 @@ from moe_layer.jit import KernelSpec
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels import planner
 from moe_layer.kernels.cached import fetch_kernel, overflows, place_kernel, place_routes
+from moe_layer.kernels.cohorts import keys_kernel, lists_at, spread_kernel
 from moe_layer.kernels.combining import Combine, plan_combine
 from moe_layer.kernels.device import H100, Device, check_gemm
 from moe_layer.kernels.dispatching import MAX_BLOCKS, dispatch_kernel
 from moe_layer.kernels.gemms import Gemm, Op
 from moe_layer.kernels.memory import ceil_div, lay_out
+from moe_layer.kernels.narrowing import narrow_kernel, units_kernel
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
 from moe_layer.kernels.planner import StreamPlan, TilePlan
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
@@ -34,6 +36,7 @@ class Shape(NamedTuple):
     shared_gate_up: Gemm | None = None
     shared_down: Gemm | None = None
     slots: int = 0  # of an expert cache
+    bare_sums: bool = False  # whether the down GEMM may add several experts' products in one sum
 
 
 class LayerPlan(NamedTuple):
@@ -45,6 +48,16 @@ class LayerPlan(NamedTuple):
     counters: int  # of each launch of the strip or the stream kernel
     kernels: tuple[Kernel, ...]  # all that a call may launch
     place: Kernel | None = None  # with an expert cache
+    first_columns: int = 0  # of the down GEMM, if those are a launch of their own
+
+    @property
+    def by_cohorts(self) -> bool:
+        """Which leaves no combine."""
+        return any(tile.variant.cohorts for tile in self.tiles)
+
+    def tile_launches(self, groups: int) -> int:
+        """`groups` are those of the experts that a cache lacks."""
+        return len(self.tiles) + bool(self.first_columns) + 2 * groups
 
     @property
     def cleared(self) -> int:
@@ -66,7 +79,12 @@ class Scratch(NamedTuple):
     offsets: int
     block_counts: int
     partials: int
+    begun: int
+    cohorts: int
+    gate_up_units: int
+    down_units: int
     quantized: int
+    narrowed: int
     activations: int
     outputs: int
     shared_activations: int
@@ -75,7 +93,7 @@ class Scratch(NamedTuple):
 
 
 def _plan_streams(shape: Shape, tokens: int, router: RouterConfig | None, device: Device) -> tuple[StreamPlan, ...]:
-    dtype, top_k, gate_up, down, shared_gate_up, shared_down, _ = shape
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
     calls = [((gate_up, gate_up, down, down), top_k, router)]
     if shared_gate_up and shared_down and down.packing is DENSE:
         calls = [((shared_gate_up, gate_up, shared_down, down), top_k, router)]
@@ -89,7 +107,7 @@ def _plan_cached(
     shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
 ) -> LayerPlan:
     """The experts get places in place of ids. If some may have no slot, the tile kernel takes them in groups."""
-    experts, resident = shape.down.experts, shape._replace(slots=0)
+    experts, resident = shape.down.experts, shape._replace(slots=0, bare_sums=False)
     if not (grouped := overflows(experts, shape.slots, tokens, shape.top_k)):
         gate_up, down = (gemm._replace(experts=shape.slots) for gemm in (shape.gate_up, shape.down))
         resident = resident._replace(gate_up=gate_up, down=down)
@@ -99,7 +117,7 @@ def _plan_cached(
     route = route_kernel(router, experts, device) if router and not routes else None
     logits = logits_kernel(shape.dtype, logits_block_tokens(tokens), device) if router else None
     kernels = filter(None, (*plan.kernels, place, fetch_kernel(device), route, logits))
-    return plan._replace(route=route, place=place, kernels=tuple(kernels))
+    return plan._replace(route=route, place=place, first_columns=0, kernels=tuple(kernels))
 
 
 def plan_layer(
@@ -111,46 +129,59 @@ def plan_layer(
     """
     if shape.slots:
         return _plan_cached(shape, tokens, router, batch_invariant, device)
-    dtype, top_k, gate_up, down, shared_gate_up, shared_down, _ = shape
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
     logits = [] if router is None else [logits_kernel(dtype, logits_block_tokens(tokens), device)]
     four = (shared_gate_up, gate_up, shared_down, down)
-    strips = None if batch_invariant else plan_strips(four, tokens, top_k, router, dtype, device)
+    may_decode = not (batch_invariant or down.packing.narrows)
+    strips = plan_strips(four, tokens, top_k, router, dtype, device) if may_decode else None
     if strips and planner.choose_strips(four, tokens, top_k, device):
         only = (clear_kernel(device), strips.kernel, *logits)
         return LayerPlan(strips, (), (), None, None, strips.cleared_bytes // 4, only)
-    streams = () if batch_invariant else _plan_streams(shape, tokens, router, device)
-    tiles: list[TilePlan] = []
-    if streams:
-        kernels = [clear_kernel(device), *(stream.kernel for stream in streams)]
-    else:
-        gemms = [(shape.gate_up, tokens * shape.top_k, True), (shape.down, tokens * shape.top_k, False)]
-        gemms += [(gemm, tokens, False) for gemm in (shape.shared_gate_up, shape.shared_down) if gemm]
-        tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
-        kernels = [dispatch_kernel(device), *(tile.kernel for tile in tiles)]
-    route = None
-    if router is not None and not (streams and streams[0].routes):
-        kernels.append(route := route_kernel(router, shape.down.experts, device))
-    if shape.down.packing.fp8_tokens:
+    streams = _plan_streams(shape, tokens, router, device) if may_decode else ()
+    route = None if router is None or (streams and streams[0].routes) else route_kernel(router, down.experts, device)
+    combine = plan_combine(dtype, down.columns, top_k, True, False, device)
+    kernels = [*logits, *filter(None, [route])]
+    if down.packing.narrows:
+        kernels += units_kernel(down.packing, device), narrow_kernel(down.packing, dtype, device)
+    elif down.packing.fp8_tokens:
         kernels.append(quantize_kernel(dtype, device))
-    combine = plan_combine(dtype, shape.down.columns, shape.top_k, True, False, device)
-    counters = 3 + STREAM_SLOTS + 2 * streams[0].max_parts if streams else 0
-    return LayerPlan(None, streams, tuple(tiles), route, combine, counters, (*kernels, *logits, combine.kernel))
+    if streams:
+        kernels += clear_kernel(device), *(stream.kernel for stream in streams), combine.kernel
+        return LayerPlan(None, streams, (), route, combine, 3 + STREAM_SLOTS + 2 * streams[0].max_parts, tuple(kernels))
+
+    gemms = [(gate_up, tokens * top_k, True), (down, tokens * top_k, False)]
+    gemms += [(gemm, tokens, False) for gemm in (shared_gate_up, shared_down) if gemm]
+    tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
+    # A cohort's sums depend on the batch, and have no place for the shared expert.
+    may_join = shape.bare_sums and may_decode and not shared_down
+    if may_join and (joined := planner.plan_cohorts(down, tokens, top_k, dtype, device)):
+        kernels += dispatch_kernel(device), tiles[0].kernel, joined.kernel
+        kernels += keys_kernel(device), spread_kernel(dtype, down.packing.fp8_tokens, device)
+        return LayerPlan(None, (), (tiles[0], joined), route, None, 0, tuple(kernels))
+    kernels += dispatch_kernel(device), *(tile.kernel for tile in tiles), combine.kernel
+    first_columns = planner.first_columns(down, tokens, top_k, tiles[1], device)
+    return LayerPlan(None, (), tuple(tiles), route, combine, 0, tuple(kernels), first_columns=first_columns)
 
 
 def _token_bytes(shape: Shape) -> tuple[int, ...]:
-    """A token's share of the buffers from `quantized` on."""
+    """A token's share of the buffers from `quantized` on. A spread row takes the place of its outputs."""
     _, _, hidden, width, packing = shape.down
     routed = (
         packing.token_bytes(hidden) * packing.fp8_tokens,
-        shape.top_k * packing.token_bytes(width),
+        shape.top_k * packing.token_bytes(width) * packing.narrows,
+        shape.top_k * packing.activation_bytes(width),
         2 * shape.top_k * hidden,
     )
     return (*routed, 2 * shape.shared_down.depth, 2 * hidden) if shape.shared_down else (*routed, 0, 0)
 
 
+def _unit_bytes(shape: Shape) -> list[int]:
+    return [4 * gemm.experts * gemm.weight_rows * gemm.packing.narrows for gemm in (shape.gate_up, shape.down)]
+
+
 def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool, groups: int = 0) -> Scratch:
     """`groups` are those of the experts that a cache lacks."""
-    experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.cleared or len(plan.tiles) + 2 * groups
+    experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.cleared or plan.tile_launches(groups)
     if plan.strips:
         used = {"counters": counters, "logits": tokens * experts * own_logits, "gate_logits": tokens}
         used |= {"ids": slots, "weights": slots} if plan.place else {}
@@ -159,14 +190,15 @@ def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool, gr
     words: tuple[int, ...] = (counters, tokens * experts * own_logits, tokens, slots, slots, experts * bool(groups))
     words += (slots, slots, experts + 1)
     sizes = [4 * count for count in (*words, MAX_BLOCKS * experts, partial_rows * ceil_div(tokens, 8) * 8)]
-    return Scratch(*lay_out(*sizes, *(tokens * size for size in _token_bytes(shape))))
+    sizes += 4 * plan.tiles[1].blocks if plan.first_columns else 0, lists_at(0, tokens).end * plan.by_cohorts
+    return Scratch(*lay_out(*sizes, *_unit_bytes(shape), *(tokens * size for size in _token_bytes(shape))))
 
 
 def count_pieces(shape: Shape, tokens: int) -> int:
     """The equal pieces that an input is cut into, so that scratch memory stays under MOE_LAYER_SCRATCH_MIB."""
     experts = shape.down.experts
-    fixed = 4 * (MAX_BLOCKS + 2) * experts + 8192
-    each = sum(_token_bytes(shape)) + 4 * (experts + 4 * shape.top_k + 1)
+    fixed = 4 * (MAX_BLOCKS + 2) * experts + sum(_unit_bytes(shape)) + lists_at(0, 0).end + 12288
+    each = sum(_token_bytes(shape)) + 4 * (experts + 4 * shape.top_k + 5)
     # Smaller pieces would go to the stream kernel, which has scratch of its own.
     most = min(max((settings.scratch_bytes() - fixed) // each, 2 * planner.STREAM_TOKENS + 2), 2**30 // shape.top_k)
     return ceil_div(tokens, most)
@@ -186,7 +218,9 @@ def shape_of(config: MoEConfig, dtype: torch.dtype, format: Format | None = None
             Gemm(op, experts, width, hidden, packing),
             Gemm(Op(), experts, hidden, width, packing),
         ]
-    return Shape(dtype, config.router.top_k, *gemms)
+    by_row = format is not None and (len(format.scale_shape(8, 128, 1)) == 1 or "global_scales" in format.planes)
+    bare_sums = not (config.expert_bias or by_row)
+    return Shape(dtype, config.router.top_k, *gemms)._replace(bare_sums=bare_sums)
 
 
 def size_classes(most: int) -> Iterator[int]:
@@ -205,7 +239,7 @@ def kernels_of(shape: Shape, router: RouterConfig | None, batch_invariant: bool,
 def kernels_for(config: MoEConfig, dtype: torch.dtype, device: Device, format: Format | None = None) -> list[Kernel]:
     """Every kernel that the planner can pick for this layer and for each of its parts alone, cached or not."""
     shape = shape_of(config, dtype, format)
-    routed = Shape(dtype, 1 if config.weight_inputs else shape.top_k, shape.gate_up, shape.down)
+    routed = shape._replace(top_k=1 if config.weight_inputs else shape.top_k, shared_gate_up=None, shared_down=None)
     kernels = [
         kernel
         for call, router in ((shape, config.router), (routed, None))

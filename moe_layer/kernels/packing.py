@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_layer.formats import Format
+from moe_layer.formats import Format, Fp8Tokens
 from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
@@ -30,12 +30,18 @@ class Packing(NamedTuple):
     fp8_tokens: bool = False
     expands: bool = False
     planes: int = 0
+    zero_points: bool = False
 
     @property
     def facts(self) -> list[str]:
         """What the C++ type must say of the same traits."""
         traits = {"kBits": self.bits, "kFp8Tokens": self.fp8_tokens, "kExpands": self.expands, "kPlanes": self.planes}
         return [f"Constants::Format::{name} == {value:d}" for name, value in traits.items()]
+
+    @property
+    def narrows(self) -> bool:
+        """Whether the weights become e4m3 in registers, and a token has one scale."""
+        return self.fp8_tokens and self.expands
 
     @property
     def token_item(self) -> int:
@@ -45,7 +51,12 @@ class Packing(NamedTuple):
     def token_bytes(self, width: int) -> int:
         """Of such a row, with its scales."""
         blocks = ceil_div(width, BLOCK)
-        return BLOCK * (blocks + ceil_div(4 * blocks, BLOCK)) if self.fp8_tokens else 2 * width
+        scales = 1 if self.narrows else blocks
+        return BLOCK * (blocks + ceil_div(4 * scales, BLOCK)) if self.fp8_tokens else 2 * width
+
+    def activation_bytes(self, width: int) -> int:
+        """Of a row that the first GEMM writes. No tile sees enough of a row to give it one scale."""
+        return 2 * width if self.narrows else self.token_bytes(width)
 
 
 DENSE = Packing("formats/dense.cuh", "Dense")
@@ -66,21 +77,30 @@ _PACKINGS: dict[str, Callable[[Any, str | None], Packing]] = {
 
 @cache
 def packing_of(format: Format, scales: torch.dtype) -> Packing:
+    if isinstance(format, Fp8Tokens):
+        base = packing_of(format.base, scales)
+        return base._replace(header="formats/fp8_tokens.cuh", source=f"Fp8Tokens<{base.source}>", fp8_tokens=True)
     return _PACKINGS[format.name](format, ELEMENTS.get(scales))._replace(
-        bits=format.bits, fp8_tokens=format.fp8_tokens, expands=format.expands, planes=len(format.planes)
+        bits=format.bits,
+        fp8_tokens=format.fp8_tokens,
+        expands=format.expands,
+        planes=len(format.planes),
+        zero_points="zeros" in format.planes,
     )
 
 
 @cache
 def quantize_kernel(dtype: torch.dtype, device: Device) -> Kernel:
-    arguments = Struct(("P", "x out"), ("q", "stride"), ("i", "width spans"))
+    arguments = Struct(("P", "x out"), ("q", "stride"), ("i", "width spans early"))
     constants: Constants = {"Element": ELEMENTS[dtype], "kVectors": _QUANTIZE_VECTORS}
     return define("QuantizeTokens", "formats/fp8.cuh", device.arch, arguments, constants, threads=_QUANTIZE_THREADS)
 
 
-def launch_quantize(queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int) -> Matrix:
+def launch_quantize(
+    queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int, early: bool = False
+) -> Matrix:
     """Writes the rows of `x` as FP8 weights multiply them."""
     (start, tokens, stride), kernel = x, quantize_kernel(dtype, device_at(queue.device))
     spans = ceil_div(width, 8 * _QUANTIZE_VECTORS * _QUANTIZE_THREADS)
-    queue.launch(kernel, tokens * spans, x=start, out=out, stride=stride // 2, width=width, spans=spans)
+    queue.launch(kernel, tokens * spans, x=start, out=out, stride=stride // 2, width=width, spans=spans, early=early)
     return out, tokens, packing.token_bytes(width)

@@ -7,7 +7,8 @@ import torch
 
 from moe_layer.config import RouterConfig
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.costs import gemm_cycles, stream_cycles, strip_cycles
+from moe_layer.kernels.cohorts import MOST_EXPERTS, part_depth
+from moe_layer.kernels.costs import cohort_cycles, combine_cycles, gemm_cycles, stream_cycles, strip_cycles
 from moe_layer.kernels.device import Device
 from moe_layer.kernels.gemms import KEEP_IN_L2, READ_ONCE, Gemm, LayerGemms
 from moe_layer.kernels.memory import ceil_div
@@ -17,6 +18,7 @@ from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stre
 _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
 _HEAD_START_BYTES = 10 << 20  # what HBM gives during routing and dispatch; L2 does not keep twice as much
+_COHORT_BAND = 32
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
 FEW_TOKENS, STREAM_TOKENS = 8, 64
@@ -69,10 +71,12 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     """All that `choose_tile` picks from, narrowest first."""
     if not device.hopper:
         return (_shallower(Variant(48 if packing.planes else 64, consumers=2, slabs=2), packing, device.shared_bytes),)
+    if packing.narrows:
+        return (Variant(160, consumers=2, slabs=2, gather=gather, claim_lead=2),)
     if packing.fp8_tokens:
         return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
     if packing.expands:
-        slabs, gather = 8 // packing.bits, gather or packing.group > 0  # scales by group come with gathered rows only
+        slabs = 8 // packing.bits
         narrow = Variant(64, consumers=2, slabs=2 * slabs, gather=gather, claim_lead=1)
         wide = Variant(160, consumers=2, slabs=slabs, gather=gather, claim_lead=2)
         # Half as many weight rows make twice the tiles, for idle SMs. One warpgroup can keep up with 8-bit weights.
@@ -115,6 +119,31 @@ def plan_tile(gemm: Gemm, rows: int, gather: bool, dtype: torch.dtype, device: D
     tiles = max(experts, rows // tile_rows) * column_tiles
     head_start = _HEAD_START_BYTES if rows >= 4 * experts and tiles > 2 * device.sms else 0
     return TilePlan(kernel, variant, blocks, tile_rows, band, sweeps, READ_ONCE if once else KEEP_IN_L2, head_start)
+
+
+def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device: Device) -> TilePlan | None:
+    """A down GEMM that leaves nothing to combine, if that is faster. Only WGMMA is fast enough for all its zeros."""
+    if not device.hopper or max(down.experts, top_k) > MOST_EXPERTS:
+        return None
+    variants = tile_variants(down.packing, False, device)
+    variant = max(variants, key=lambda each: (each.tokens, -each.cluster))._replace(cohorts=True)
+    depth = part_depth(down, variant)
+    if down.packing.token_bytes(down.experts * depth) > 2 * top_k * down.columns:
+        return None
+    choices = range(variant.tokens, 0, -variant.token_step)
+    cycles, tile_rows = min(
+        (cohort_cycles(down, depth, tokens, top_k, variant, rows, device), rows) for rows in choices
+    )
+    apart = gemm_cycles(down, tokens * top_k, *choose_tile(down, tokens * top_k, False, device), device)
+    if cycles >= apart + combine_cycles(down, tokens, top_k, device):
+        return None
+    kernel = tile_kernel(variant, down.op, down.packing, dtype, device)
+    return TilePlan(kernel, variant, device.sms, tile_rows, _COHORT_BAND, 1, KEEP_IN_L2, 0)
+
+
+def first_columns(down: Gemm, tokens: int, top_k: int, tile: TilePlan, device: Device) -> int:
+    """The columns that the down GEMM is to finish first, so that it can combine them beside the rest; or 0."""
+    return 0
 
 
 def plan_stream(

@@ -83,7 +83,10 @@ def route_blocks(tokens: int, experts: int) -> int:
 
 @cache
 def route_kernel(config: RouterConfig, experts: int, device: Device) -> Kernel:
-    arguments, constants = Struct((RULE_ARGS, "rule"), ("P", "ids weights")), rule_constants(config, experts)
+    arguments, constants = (
+        Struct((RULE_ARGS, "rule"), ("P", "ids weights"), ("i", "leads?")),
+        rule_constants(config, experts),
+    )
     return define("Route", "routing/route.cuh", device.arch, arguments, constants, threads=ROUTE_THREADS)
 
 

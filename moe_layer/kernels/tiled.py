@@ -1,6 +1,7 @@
 """Launches the tile kernel, alone and as both GEMMs of an expert."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.jit.launch import tensor_map
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels import planner
+from moe_layer.kernels.cohorts import part_depth
 from moe_layer.kernels.combining import combine
 from moe_layer.kernels.device import NotCovered, device_at
 from moe_layer.kernels.gemms import SLAB_ROW_BYTES, Addresses, locate, locate_experts, locate_shared, tuning
@@ -36,18 +38,21 @@ def launch_tile(
     source: Matrix,
     out: int,
     activation: Activation | None = None,
-    **fields: int,
+    columns: range | None = None,
+    **fields: Any,
 ) -> None:
     """`fields` are the kernel's other arguments. `claimed` is the address of an int that an earlier kernel cleared."""
-    (_, _, _, depth, packing), (_, source_rows, stride) = weights.gemm, source
+    (_, experts, all_columns, depth, packing), (_, source_rows, stride) = weights.gemm, source
+    depth = experts * part_depth(weights.gemm, plan.variant) if plan.variant.cohorts else depth
+    columns = columns or range(all_columns)
     if source_rows * stride >= _MAX_INPUT_BYTES:
         raise NotCovered("the GEMM kernels need an input that spans less than 64 GiB")
     queue.launch(
         plan.kernel, plan.blocks, gemm=weights.arguments(plan.variant.slabs, source, out),
         tokens=b"" if plan.variant.gather else _token_map(queue.device, source, depth * packing.token_item),
         tuning=tuning(plan.weight_policy, activation), tile_rows=plan.tile_rows, band=plan.band,
-        sweeps=plan.sweeps, head_start=weights.head_start(plan.head_start, plan.blocks),
-        **fields,
+        sweeps=plan.sweeps, head_start=weights.head_start(plan.head_start * (len(columns) == all_columns), plan.blocks),
+        first_column=columns.start, columns=len(columns), **fields,
     )  # fmt: skip
 
 
@@ -86,6 +91,8 @@ def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None
 def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
     copies: list[Tensor] = []
     weights = locate(projection, x.dtype, copies)
+    if weights.gemm.packing.narrows:
+        raise NotCovered("FP8 activations for 4-bit experts run on the kernels only under an activation of ours")
     ragged = weights.gemm.packing.fp8_tokens and weights.gemm.columns % (2 * BLOCK)
     if projection.halves > 1 and (ragged or projection.global_scales is not None):
         raise NotCovered("the GEMM kernels keep a gate's scales apart from its up's only under an activation of ours")

@@ -8,8 +8,9 @@ import torch
 from moe_layer.config import RouterConfig
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
+from moe_layer.kernels.combining import COMBINE
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, HEAD_START, SLAB_DEPTH, SLAB_ROW_BYTES, TENSOR_MAP, TUNING, Op
+from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, HEAD_START, SLAB_DEPTH, TENSOR_MAP, TUNING, Op
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.routing import rule_constants
@@ -23,9 +24,11 @@ STREAM_SLOTS = 1024
 STREAM_BYTES = 6 * STREAM_SLOTS  # for the block's own dispatch
 TOKEN_BOX = 32
 
+COHORTS = Struct(("P", "members order"), ("i", "experts"))
 _TILE_ARGS = Struct(
-    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"),
-    ("P", "offsets? sources? claimed"), ("i", "experts rows tile_rows band sweeps zero_rest?"),
+    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"), (COMBINE, "combine?"),
+    (COHORTS, "cohorts?"), ("P", "inverses? offsets? sources? claimed"),
+    ("i", "experts rows first_column columns tile_rows band sweeps zero_rest?"),
 )  # fmt: skip
 _STREAM_ARGS = Struct(
     (GEMM, "gemms[4]"), (TUNING, "tuning"), (HEAD_START, "head_start"), (RULE_ARGS, "rule"),
@@ -44,6 +47,7 @@ class Variant(NamedTuple):
     token_step: int = 16
     gather: bool = True
     claim_lead: int = 3
+    cohorts: bool = False
 
     @property
     def weight_rows(self) -> int:
@@ -56,10 +60,11 @@ class Variant(NamedTuple):
 
     def stage_bytes(self, packing: Packing) -> int:
         """With its scales and barriers."""
-        scale_bytes = 16 if self.tokens > 64 else 4  # of an FP8 token's block; see gemm/scale_products.cuh
-        tokens = (
-            self.tokens * self.slabs * ((SLAB_ROW_BYTES + scale_bytes) // 2 if packing.fp8_tokens else SLAB_ROW_BYTES)
-        )
+        tokens = self.tokens * self.slabs * SLAB_DEPTH * packing.token_item
+        if packing.narrows:  # see gemm/row_factors.cuh
+            tokens += 4 * (self.tokens + self.weight_rows)
+        elif packing.fp8_tokens:  # see gemm/scale_products.cuh
+            tokens += self.tokens * self.slabs // 2 * (16 if self.tokens > 64 else 4)
         groups = ceil_div(self.slabs * SLAB_DEPTH, packing.group) if packing.group else 0
         return self.weight_bytes(packing) + tokens + self.weight_rows * groups * packing.group_bytes + 128
 
@@ -90,6 +95,7 @@ def _define(
         "kConsumers": variant.consumers,
         "kCluster": variant.cluster,
         "kGather": variant.gather,
+        "kCohorts": variant.cohorts,
         "kClaimLead": variant.claim_lead,
         "kPaced": device.hopper and variant.claim_lead < 0,
         **stream,

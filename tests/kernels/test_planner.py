@@ -45,7 +45,7 @@ def test_every_plan_fits_its_card(arch):
 
 
 def strips_for(config, format, tokens, device):
-    dtype, top_k, gate_up, down, shared_gate_up, shared_down, _ = shape_of(config, torch.bfloat16, format)
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape_of(config, torch.bfloat16, format)
     gemms = (shared_gate_up, gate_up, shared_down, down)
     return gemms, plan_strips(gemms, tokens, top_k, config.router, dtype, device)
 

@@ -1,0 +1,53 @@
+// With fp8_tokens.cuh's formats, the factors of a tile's sums: one for each weight row and one for each token. The
+// weight warp copies the first with the tile's first stage and the second with its last, so no consumer waits for
+// memory.
+#pragma once
+
+#include "gemm/instructions.cuh"
+
+namespace moe {
+
+// The place in a GEMM's input of one of a tile's rows; those past its end repeat its last. `sources` names each row's
+// place, and null means its own.
+template <class Place>
+MOE_DEVICE u32 source_of(const Work& work, const Place* sources, int token) {
+  const int row = work.row + min(token, work.rows - 1);
+  return work.rows == 0 ? 0 : sources ? sources[row] : row;
+}
+
+template <class C>
+struct RowFactors {
+  using P = Pipeline<C>;
+  static constexpr int kPasses = ceil_div(C::kTokens, 32);
+
+  const float* inverses;  // of the units, [experts, weight rows]
+  u32 places[kPasses];
+
+  template <class Args>
+  MOE_DEVICE RowFactors(const Args& args, const Work& work) {
+    if constexpr (P::kNarrows) {
+      inverses = args.inverses;
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) places[i] = source_of(work, args.sources, 32 * i + lane_index());
+    }
+  }
+
+  MOE_DEVICE void load_units(P& pipe, int stage, int block, const Gemm& gemm, const BlockPlace& place) const {
+    const int row = place.row + 2 * lane_index();
+    copy_async<8>(shared_address(&pipe.inverses[stage][block * kBlockRows + 2 * lane_index()]),
+                  inverses + i64(place.expert * place.halves + place.half) * gemm.columns + row, row < gemm.columns);
+  }
+
+  MOE_DEVICE void load_token_scales(P& pipe, int stage, const Gemm& gemm) const {
+    const char* scales = static_cast<const char*>(gemm.input) + C::Format::scale_offset(gemm.depth);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int token = 32 * i + lane_index();
+      if (token >= C::kTokens) continue;
+      copy_async<4>(shared_address(&pipe.token_scales[stage][0][P::scale_place(token)]),
+                    indexed(scales, places[i], gemm.in_stride), true);
+    }
+  }
+};
+
+}  // namespace moe

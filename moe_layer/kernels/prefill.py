@@ -1,0 +1,114 @@
+"""The launches of a call that takes the tile kernel, from the ids to y.
+
+dispatch -> gate/up -> down -> combine
+dispatch -> gate/up -> down, first columns -> down, the rest, beside the combine of the first -> combine
+sort tokens -> dispatch -> gate/up -> spread -> down by cohorts
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from moe_layer.config import Activation
+from moe_layer.jit.queues import Queue
+from moe_layer.kernels.cached import Cache, Spare, launch_groups
+from moe_layer.kernels.cohorts import launch_sort, launch_spread, lists_at
+from moe_layer.kernels.combining import BEGUN
+from moe_layer.kernels.dispatching import launch_dispatch
+from moe_layer.kernels.gemms import Addresses
+from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
+from moe_layer.kernels.memory import Matrix
+from moe_layer.kernels.narrowing import launch_narrow, launch_units
+from moe_layer.kernels.packing import launch_quantize
+from moe_layer.kernels.source import COUNTERS
+from moe_layer.kernels.tiled import launch_tile
+from moe_layer.weights import is_decode
+
+
+@dataclass
+class Prefill:
+    shape: Shape
+    plan: LayerPlan
+    at: Scratch
+    x: Matrix
+    weights: Sequence[Addresses]  # gate/up and down, then the shared expert's
+    activation: Activation
+    ids: dict[str, int]  # their address and dtype
+    combine: dict[str, Any]  # that kernel's arguments
+    early: bool  # whether what reads only x and the weights may run beside the routing
+
+    def __post_init__(self) -> None:
+        self.tokens, self.dtype, self.packing = self.x[1], self.shape.dtype, self.shape.down.packing
+        self.slots, self.claims, self.source, self.begun = self.tokens * self.shape.top_k, 0, self.x, b""
+
+    def launch(self, queue: Queue, cache: Cache | None, spares: Sequence[Spare]) -> None:
+        shape, plan, at, tokens = self.shape, self.plan, self.at, self.tokens
+        groups = cache.groups(tokens, shape.top_k) if cache else range(0)
+        if plan.by_cohorts:
+            sizes = {"top_k": shape.top_k, "experts": shape.down.experts}
+            launch_sort(queue, lists_at(at.cohorts, tokens), tokens, **self.ids, **sizes)
+        launch_dispatch(
+            queue, self.slots, shape.down.experts, **self.ids, divisor=shape.top_k, block_counts=at.block_counts,
+            offsets=at.offsets, sources=at.sources, rows=at.rows,
+            counters=COUNTERS.pack(data=at.counters, size=plan.tile_launches(len(groups))),
+        )  # fmt: skip
+        if self.packing.fp8_tokens:
+            quantize = launch_narrow if self.packing.narrows else launch_quantize
+            self.source = quantize(
+                queue, self.x, shape.gate_up.depth, self.dtype, self.packing, at.quantized, early=self.early
+            )
+        if len(self.weights) > 2:
+            self._shared(queue)
+        if cache is None:
+            self._routed(queue, self.weights, range(shape.down.experts))
+        else:
+            lists, counted = {"offsets": at.offsets, "absent": at.absent}, not is_decode(tokens, shape.top_k)
+            launch_groups(queue, cache, groups, self.weights, spares, self._routed, counted, **lists)
+        if plan.combine is not None:
+            plan.combine.launch(queue, tokens, **self.combine, begun=self.begun)
+
+    def _tile(self, queue: Queue, index: int, weights: Addresses, source: Matrix, out: int, **fields: Any) -> None:
+        """Each launch claims its tiles from a counter of its own."""
+        activation = None if index % 2 else self.activation
+        claimed, self.claims = self.at.counters + 4 * self.claims, self.claims + 1
+        launch_tile(queue, self.plan.tiles[index], weights, source, out, activation, claimed=claimed, **fields)
+
+    def _shared(self, queue: Queue) -> None:
+        at, (gate_up, down) = self.at, self.weights[2:]
+        launch = partial(self._tile, queue, rows=self.tokens, experts=1)
+        launch(2, gate_up, self.x, at.shared_activations)
+        launch(3, down, (at.shared_activations, self.tokens, 2 * down.gemm.depth), at.shared_outputs)
+        self.early = False
+
+    def _routed(self, queue: Queue, weights: Sequence[Addresses], places: range) -> None:
+        """Both GEMMs of a run of experts."""
+        at, plan, packing, (gate_up, down) = self.at, self.plan, self.packing, weights[:2]
+        runs = {"offsets": at.offsets + 4 * places.start, "experts": len(places)}
+        launch, width = partial(self._tile, queue, rows=self.slots, **runs), down.gemm.depth
+        middle = (at.activations, self.slots, packing.activation_bytes(width))
+        if packing.narrows:
+            launch_units(queue, gate_up, at.gate_up_units, self.early)
+            launch_units(queue, down, at.down_units, self.early)
+        launch(0, gate_up, self.source, at.activations, sources=at.sources, inverses=at.gate_up_units)
+        if packing.narrows:
+            middle = launch_narrow(queue, middle, width, self.dtype, packing, at.narrowed, **runs)
+        if plan.by_cohorts:
+            return self._by_cohorts(queue, down, middle)
+        launch = partial(launch, 1, down, middle, at.outputs, inverses=at.down_units)
+        if not plan.first_columns:
+            return launch()
+        assert plan.combine is not None
+        self.begun = BEGUN.pack(tokens=at.begun, blocks=plan.tiles[1].blocks, vectors=plan.first_columns // 8)
+        launch(columns=range(plan.first_columns))
+        combine = plan.combine.arguments(**self.combine, begun=self.begun)
+        launch(columns=range(plan.first_columns, down.gemm.columns), combine=combine)
+
+    def _by_cohorts(self, queue: Queue, down: Addresses, activations: Matrix) -> None:
+        at, tile, tokens = self.at, self.plan.tiles[1], self.tokens
+        source, cohorts = launch_spread(
+            queue, lists_at(at.cohorts, tokens), down.gemm, tile.variant, self.dtype, activations, at.outputs, tokens,
+            **self.ids, weights=self.combine["weights"], weights_dtype=self.combine["weights_dtype"], rows=at.rows,
+            top_k=self.shape.top_k, cohort_tokens=tile.tile_rows,
+        )  # fmt: skip
+        self._tile(queue, 1, down, source, self.combine["y"], rows=tokens, experts=1, cohorts=cohorts)
