@@ -52,7 +52,7 @@ struct Combine {
   // A warp's part of a token: the vectors in [low, high) among `first`, `first + stride` and so on.
   static MOE_DEVICE void sum(const Args& args, int token, int first, int stride, int low, int high) {
     const auto column = [&](int v) { return first + v * stride; };
-    const auto wanted = [&](int v) { return column(v) >= low && column(v) < high; };
+    const auto wanted = [&](int v) { return u32(column(v) - low) < u32(high - low); };
     const auto load = [&](const Vector* table, int row, int v) {
       return row >= 0 && wanted(v) ? table[i64(row) * args.vectors + column(v)] : Vector{};
     };

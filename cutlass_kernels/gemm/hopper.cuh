@@ -23,7 +23,11 @@ MOE_DEVICE void prefetch_map(const TensorMap& map) {
 // fewer, ptxas passes all of the gather's addresses through one register, and each copy waits for the one before.
 template <class C>
 MOE_DEVICE void divide_registers(bool producer) {
+#ifdef X_REGS
+  constexpr int kProducer = X_REGS;
+#else
   constexpr int kProducer = C::Format::kPlanes == 0 ? 72 : 56;
+#endif
   if constexpr (C::kConsumers > 1 && C::kTokens > 64) {
     producer ? cutlass::arch::warpgroup_reg_dealloc<kProducer>()
              : cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducer) / 2>();

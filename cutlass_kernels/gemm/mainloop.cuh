@@ -4,7 +4,7 @@
 // not depend on the width.
 #pragma once
 
-#include "gemm/instructions.cuh"
+#include "gemm/row_factors.cuh"
 
 namespace moe {
 
@@ -83,56 +83,51 @@ struct Mainloop {
     }
   }
 
-  // Each block's slab is narrowed while the one before it is multiplied, across stages too.
-  static MOE_DEVICE void run_narrowed(P& pipe, Cursor<C::kStages>& cursor, int steps, int consumer, Sums& sums) {
-    pipe.wait_for_stage(cursor);
-    float inverses[4];
-    const float* mine = pipe.inverses[cursor.index] + 2 * consumer * kBlockRows + threadIdx.x / 32 % 4 * 16;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) inverses[i] = mine[i / 2 * kBlockRows + i % 2 * 8 + lane_index() / 4];
-    const auto fetch = [&](int i) MOE_INLINE {
-      const int block = 2 * consumer + i % 2;
-      return Format::template fetch<P::kBoxBytes, false>(shared_address(pipe.stages[cursor.index].weights[block]),
-                                                         pipe.scales[cursor.index][block], i / 2);
-    };
+  // Each block's slab is narrowed while the one before it is multiplied, across stages too. The last stage stays held.
+  static MOE_DEVICE void run_narrowed(P& pipe, Cursor<C::kStages>& cursor, int steps, int consumer, Sums& sums,
+                                      const SumFactors<C>& factors) {
     u32 fragments[2][2][4];
-    auto fetched = fetch(0);
-    int step = 0, stage = 0;
+    int step = 0;
 #pragma unroll 1
     do {
-      const int before = stage;
-      stage = cursor.index;
+      pipe.wait_for_stage(cursor);
+      const int stage = cursor.index;
+      const auto fetch = [&](int i) MOE_INLINE {
+        const int block = 2 * consumer + i % 2;
+        return Format::template fetch<P::kBoxBytes, false>(shared_address(pipe.stages[stage].weights[block]),
+                                                           pipe.scales[stage][block], i / 2);
+      };
+      auto fetched = fetch(0);
 #pragma unroll
       for (int i = 0; i < 2 * C::kSlabs; ++i) {
         Multiply::template finish<1>(sums);
-        if (i == 1 && step > 0) pipe.release(before);
-        Format::narrow_slab(fragments[i % 2], fetched, inverses + i % 2 * 2);
+#ifndef X_DRAIN
+        if (i == 1 && step > 0) pipe.release(cursor.previous());
+#endif
+        Format::narrow_slab(fragments[i % 2], fetched, factors.inverses + i % 2 * 2);
+#ifndef X_LATE
         if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
+#endif
         Multiply::add_narrowed(sums.blocks[i % 2], fragments[i % 2], shared_address(pipe.stages[stage].tokens[i / 4]),
                                i / 2 % 2);
+#ifdef X_LATE
+        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
+#endif
       }
+#ifdef X_DRAIN
+      Multiply::template finish<0>(sums);
+      if (step + 1 < steps) pipe.release(stage);
+#endif
       cursor.advance();
-      if (++step < steps) pipe.wait_for_stage(cursor), fetched = fetch(0);
-    } while (step < steps);
+    } while (++step < steps);
     Multiply::template finish<0>(sums);
-
-#pragma unroll
-    for (int group = 0; group < kWidth / 16; ++group) {
-      const float4 four = reinterpret_cast<const float4*>(pipe.token_scales[stage][0])[4 * group + lane_index() % 4];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        float& sum = sums.at(i / 8, i / 4 % 2, 2 * group + i / 2 % 2, i % 2);
-        sum = sum * (&four.x)[i % 4] * (inverse_power(inverses[i / 4]) * Multiply::kFp8Scale);
-      }
-    }
-    pipe.release(stage);
   }
 
   static MOE_DEVICE void run(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work, int consumer,
-                             Sums& sums) {
+                             Sums& sums, const SumFactors<C>& factors) {
     if constexpr (kWidth < C::kTokens) {
       using Wider = Mainloop<C, kTransposed, kWidth + C::kTokenStep>;
-      if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums);
+      if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums, factors);
     }
     if constexpr (kHopper && !Format::kExpands && !Format::kFp8Tokens) {
       return run_direct(pipe, cursor, work.steps, consumer, sums);
@@ -141,7 +136,7 @@ struct Mainloop {
     for (int i = 0; i < kWidth; ++i) sums.blocks[i % 2][i / 2] = 0.0f;
     if constexpr (P::kNarrows) {
       Multiply::template finish<0>(sums);
-      run_narrowed(pipe, cursor, work.steps, consumer, sums);
+      run_narrowed(pipe, cursor, work.steps, consumer, sums, factors);
     } else if constexpr (!kHopper || Format::kExpands || Format::kFp8Tokens) {
       int step = 0;
 #pragma unroll 1

@@ -19,6 +19,8 @@ struct Cursor {
   u32 phase;
   int index = 0;
 
+  MOE_DEVICE int previous() const { return (index == 0 ? kSize : index) - 1; }
+
   MOE_DEVICE void advance() {
     if (++index == kSize) index = 0, phase ^= 1;
   }

@@ -70,11 +70,13 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
       scale = Epilogue<C, Op>::early_scale(gemm, work, work.column + consumer * Op::kColumns);
     });
     Accumulators<C::kTokens> sums;
+    const SumFactors<C> factors(pipe, cursor, consumer);
     if (C::Ops::kAllTransposed || (C::Ops::kAnyTransposed && transposed)) {
-      Mainloop<C, C::Ops::kAnyTransposed>::run(pipe, cursor, gemm, work, consumer, sums);
+      Mainloop<C, C::Ops::kAnyTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
     } else {
-      Mainloop<C, C::Ops::kAllTransposed>::run(pipe, cursor, gemm, work, consumer, sums);
+      Mainloop<C, C::Ops::kAllTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
     }
+    if constexpr (Pipeline<C>::kNarrows) factors.apply(pipe, cursor.previous(), work, sums);
     if (!kernel.merge(work, sums)) return;
     C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
       using Op = decltype(op);

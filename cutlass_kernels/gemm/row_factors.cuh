@@ -50,4 +50,36 @@ struct RowFactors {
   }
 };
 
+// A consumer's side of that.
+template <class C>
+struct SumFactors {
+  using P = Pipeline<C>;
+
+  float inverses[4];  // of the units of this lane's two rows in each block
+
+  MOE_DEVICE SumFactors(P& pipe, const Cursor<C::kStages>& cursor, int consumer) {
+    if constexpr (P::kNarrows) {
+      pipe.wait_for_stage(cursor);
+      const float* mine = pipe.inverses[cursor.index] + 2 * consumer * kBlockRows + threadIdx.x / 32 % 4 * 16;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) inverses[i] = mine[i / 2 * kBlockRows + i % 2 * 8 + lane_index() / 4];
+    }
+  }
+
+  // Releases the tile's last stage.
+  MOE_DEVICE void apply(P& pipe, int stage, const Work& work, Accumulators<C::kTokens>& sums) const {
+#pragma unroll
+    for (int group = 0; group < C::kTokens / 16; ++group) {
+      if (group % 4 == 0 && 16 * group >= work.rows) break;
+      const float4 four = reinterpret_cast<const float4*>(pipe.token_scales[stage][0])[4 * group + lane_index() % 4];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        float& sum = sums.at(i / 8, i / 4 % 2, 2 * group + i / 2 % 2, i % 2);
+        sum = sum * (&four.x)[i % 4] * (inverse_power(inverses[i / 4]) * Products<C, 16>::kFp8Scale);
+      }
+    }
+    pipe.release(stage);
+  }
+};
+
 }  // namespace moe

@@ -1,4 +1,4 @@
-"""The plan for thin experts, in which the down GEMM sums over a token's experts. See cutlass_kernels/gemm/spread.cuh."""
+"""The plan for thin experts, whose down GEMM sums over a token's experts. See cutlass_kernels/gemm/spread.cuh."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
 from moe_layer.kernels.variants import COHORTS, Variant
 
 MOST_EXPERTS = 32  # and slots of a token: each has a lane
-_KEYS, _KEY_THREADS, _SPREAD_TOKENS = 256, 128, 16
+_KEYS, _KEY_THREADS, _SPREAD_TOKENS = 256, 128, 8
 _HEADER = "gemm/spread.cuh"
 
 
@@ -56,7 +56,7 @@ def spread_kernel(dtype: torch.dtype, fp8: bool, device: Device) -> Kernel:
         ("i", "ids_dtype weights_dtype tokens top_k experts cohort_tokens in_bytes in_stride part_bytes out_stride"),
     )
     constants: Constants = {"Element": ELEMENTS[dtype], "kFp8": fp8}
-    return define("Spread", _HEADER, device.arch, arguments, constants, threads=32 * _SPREAD_TOKENS, registers=64)
+    return define("Spread", _HEADER, device.arch, arguments, constants, threads=32 * _SPREAD_TOKENS)
 
 
 def launch_sort(queue: Queue, at: Lists, tokens: int, **fields: int) -> None:

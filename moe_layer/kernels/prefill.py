@@ -84,7 +84,7 @@ class Prefill:
     def _routed(self, queue: Queue, weights: Sequence[Addresses], places: range) -> None:
         """Both GEMMs of a run of experts."""
         at, plan, packing, (gate_up, down) = self.at, self.plan, self.packing, weights[:2]
-        runs = {"offsets": at.offsets + 4 * places.start, "experts": len(places)}
+        runs: dict[str, Any] = {"offsets": at.offsets + 4 * places.start, "experts": len(places)}
         launch, width = partial(self._tile, queue, rows=self.slots, **runs), down.gemm.depth
         middle = (at.activations, self.slots, packing.activation_bytes(width))
         if packing.narrows:
