@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from moe_layer import checkpoint, formats, kernels
-from moe_layer.cli.options import DTYPES, add_format, take_format
+from moe_layer.cli.options import DTYPES, add_format, add_fp8_activations, take_format
 from moe_layer.cli.prepare import specs_of
 from moe_layer.errors import KernelError, MoEError
 from moe_layer.jit import builder, store, toolchain
@@ -44,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--archs", nargs="+", choices=kernels.CARDS, default=[kernels.H100.arch])
     add_format(parser, "dense")
+    add_fp8_activations(parser)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--nvcc", default="nvcc")
     options = parser.parse_args(arguments)
@@ -53,7 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         specs = [
             spec
             for config, dtype, arch in product(configs, options.dtypes, options.archs)
-            for spec in specs_of(config, DTYPES[dtype], kernels.CARDS[arch], formats.for_layer(config, format))
+            for spec in specs_of(
+                config, DTYPES[dtype], kernels.CARDS[arch], formats.for_layer(config, format), options.fp8_activations
+            )
         ]
         build_folder(specs, options.output, options.nvcc)
     except (MoEError, OSError) as error:

@@ -31,6 +31,12 @@ _ACTIVATION_PARAMETERS: dict[str, dict[str, float | None]] = {
 }
 
 
+def checked_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class _Config:
     """Validation, identity and plain-data conversion for the configs below.

@@ -72,6 +72,7 @@ def load_layer(
     batch_invariant: bool = False,
     revision: str | None = None,
     expert_cache: ExpertCache = None,
+    fp8_activations: bool = False,
 ) -> MoELayer:
     """Loads one MoE layer from a Hugging Face checkpoint or from packed files.
 
@@ -80,25 +81,26 @@ def load_layer(
     `dtype` and `format` default to the stored ones: quantised experts stay packed, and with a `format`, as for
     `quantize`, each expert is quantised as it is read. `revision` picks a branch, tag or commit on the Hub.
     With `expert_cache`, the routed experts stay in host memory, and `device` holds that much of them: bytes, a size
-    such as "12GiB", a fraction of them, or "auto".
+    such as "12GiB", a fraction of them, or "auto". `batch_invariant` and `fp8_activations` are as for `MoELayer`.
     """
     budget = parse(expert_cache)
     stored, dtype = _stored_layer(path_or_hub_id, layer_index, dtype, format, revision)
+    flags: dict[str, Any] = {"batch_invariant": batch_invariant, "fp8_activations": fp8_activations}
     if budget is not None:
-        return _read_cached(stored, budget, device, dtype, stored.format_for(format), batch_invariant)
+        return _read_cached(stored, budget, device, dtype, stored.format_for(format), flags)
     with suggesting_cache(f"The layer of {path_or_hub_id}"):
-        return stored.read(device=device, dtype=dtype, format=format, batch_invariant=batch_invariant)
+        return stored.read(device=device, dtype=dtype, format=format, **flags)
 
 
 def _read_cached(
-    stored: StoredLayer, budget: Budget, place: Device, dtype: torch.dtype, format: Format | None, batch_invariant: bool
+    stored: StoredLayer, budget: Budget, place: Device, dtype: torch.dtype, format: Format | None, flags: dict[str, Any]
 ) -> MoELayer:
     config, device = stored.layout.config, cache_device(place)
     assert isinstance(config, MoEConfig)
     others = sum(math.prod(shape) for name, shape in stored.layout.shapes.items() if not is_routed(name))
     planned = Planned(stored, dtype, format, config.router.top_k)
     room, slots, _ = allot(budget, {"": planned}, {"": device}, {device: others * dtype.itemsize}, {})[""]
-    layer = stored.read(device=device, dtype=dtype, format=format, batch_invariant=batch_invariant, room=room)
+    layer = stored.read(device=device, dtype=dtype, format=format, room=room, **flags)
     layer.experts.keep_on_host(slots, device)
     return layer
 

@@ -123,6 +123,7 @@ class StoredLayer:
         device: Device = None,
         dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
+        fp8_activations: bool = False,
         format: str | Format | None = None,
         share: Share = range,
         room: Room | None = None,
@@ -131,6 +132,7 @@ class StoredLayer:
         config, format, dtype = self.layout.config, self.format_for(format), dtype or self.dtype
         assert isinstance(config, MoEConfig)
         layer = MoELayer(config, device="meta", dtype=dtype, batch_invariant=batch_invariant, format=format)
+        layer.fp8_activations = fp8_activations
         held = share(config.num_experts)
         layer.experts = select_experts(layer.experts, held)
         layer.load_state_dict(self.state(device, dtype, format, held, room=room), assign=True)

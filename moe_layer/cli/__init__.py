@@ -7,7 +7,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from moe_layer.cli import info, prepare
-from moe_layer.cli.options import DTYPES, add_expert_cache, add_format, add_sampling, positive, take_format
+from moe_layer.cli.options import (
+    DTYPES,
+    add_expert_cache,
+    add_format,
+    add_fp8_activations,
+    add_sampling,
+    positive,
+    take_format,
+)
 from moe_layer.errors import MoEError
 
 _CHECKED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -74,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (generate, check, pack, info):
         add_format(sub, "as stored")
     add_format(build, "dense")
+    for sub in (generate, check, build):
+        add_fp8_activations(sub)
 
     bench = command("bench", "time one MoE layer of a model, with random weights, against stock transformers")
     bench.add_argument("model", help=_SHAPES)

@@ -11,9 +11,9 @@ from moe_layer.checkpoint.source import locate
 from moe_layer.cli.bench import seconds
 from moe_layer.cli.generate import miss_rate
 from moe_layer.errors import UnsupportedError
-from moe_layer.formats import Format
+from moe_layer.formats import Format, check_fp8_activations, resolve
 from moe_layer.hf import load_model, swap
-from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, cost, measure, workspace
+from moe_layer.hf.accuracy import MAX_RATIO, Accuracy, Errors, cost, measure, repeated_for_fp8, workspace
 from moe_layer.hf.loading.model import load_tokenizer
 from moe_layer.hf.loading.survey import skeleton_at
 from moe_layer.hf.recognising.fp8 import is_fp8
@@ -57,19 +57,30 @@ def run(
     new_tokens: int,
     format: str | Format | None = None,
     expert_cache: str | None = None,
+    fp8_activations: bool = False,
 ) -> int:
     budget = parse(expert_cache)
+    if fp8_activations and format is not None:
+        check_fp8_activations([resolve(format)])
     print(f"Loading {model} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
     if budget is None:
-        return check(load_model(model, device=device, dtype=dtype), load_tokenizer(model), new_tokens, format)
+        loaded = load_model(model, device=device, dtype=dtype, fp8_activations=fp8_activations and format is None)
+        return check(loaded, load_tokenizer(model), new_tokens, format, None, fp8_activations)
     budget = replace(budget, spare=workspace(skeleton_at(locate(model))))
     cached = load_model(model, device=device, dtype=dtype, format=format, expert_cache=budget)
     before = None if format is None else load_model(model, device="cpu", dtype=dtype)
-    return check(cached, load_tokenizer(model), new_tokens, format, before)
+    return check(cached, load_tokenizer(model), new_tokens, format, before, fp8_activations)
 
 
 @torch.no_grad()
-def check(model: Any, tokenizer: Any, new_tokens: int, format: str | Format | None = None, before: Any = None) -> int:
+def check(
+    model: Any,
+    tokenizer: Any,
+    new_tokens: int,
+    format: str | Format | None = None,
+    before: Any = None,
+    fp8_activations: bool = False,
+) -> int:
     """Prints the comparison and returns the exit status. The model stays as it is.
 
     Where the model is in `format` already, `before` is the one that it was quantised from.
@@ -79,13 +90,16 @@ def check(model: Any, tokenizer: Any, new_tokens: int, format: str | Format | No
     if any(map(is_fp8, model.modules())):
         raise UnsupportedError("the experts are FP8, as transformers holds them; load the model with load_model")
     text, prompt = (ids.to(model.device) for ids in _inputs(model, tokenizer))
-    report = swap(ours := twin_of(model), format=format, fast_generate=model.device.type == "cuda")
+    ours, on_gpu = twin_of(model), model.device.type == "cuda"
+    report = swap(ours, format=format, fast_generate=on_gpu, fp8_activations=fp8_activations)
+    if fp8_activations:
+        text = repeated_for_fp8(ours, text)
     print(f"Comparing with fp32 on {text.numel()} {'tokens of text' if tokenizer else 'random tokens'}", flush=True)
     if packed := _formats(ours):
         print(f"The experts are {' and '.join(packed)}. Stock and fp32 run on their dequantised values")
     accuracy = measure(ours, report, text)
     _print_accuracy(accuracy)
-    if format is not None:
+    if format is not None or fp8_activations:
         before = model if before is None else before
         divergence, agreement = cost(ours, before, text)
         weights = "the checkpoint's own weights" if _formats(before) else "the dense model"

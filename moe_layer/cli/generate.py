@@ -31,6 +31,7 @@ def run(
     new_tokens: int,
     seed: int | None,
     expert_cache: str | None = None,
+    fp8_activations: bool = False,
     **sampling: float | None,
 ) -> None:
     on_gpu, budget = checked_device(device).type == "cuda", parse(expert_cache)
@@ -38,7 +39,8 @@ def run(
         raise CheckpointError(f"{model} has no tokenizer that transformers can load, and text needs one")
     if on_gpu and budget is None:
         budget = budget_if_needed(model, caching.cache_device(device), dtype, format)
-    loaded = load_model(model, device=device, dtype=dtype, format=format, fast_generate=on_gpu, expert_cache=budget)
+    options: dict[str, Any] = {"fast_generate": on_gpu, "expert_cache": budget, "fp8_activations": fp8_activations}
+    loaded = load_model(model, device=device, dtype=dtype, format=format, **options)
     chat = Chat(loaded, tokenizer, max_new_tokens=new_tokens, max_length=None, **_sampling(sampling))
     if seed is not None:
         torch.manual_seed(seed)

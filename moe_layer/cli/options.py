@@ -54,6 +54,10 @@ def add_format(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--per-row", action="store_true", default=None, help="for fp8_block: a scale for each row")
 
 
+def add_fp8_activations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fp8-activations", action="store_true", help="4-bit experts multiply long prompts in FP8")
+
+
 def take_format(options: dict[str, Any]) -> str | formats.Format | None:
     """Removes those options from the parsed ones. A name that has no parameters stays a name."""
     name: str | None = options.pop("format")

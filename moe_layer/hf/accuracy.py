@@ -11,18 +11,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from moe_layer.hf.recognising.plans import is_experts, is_llama4
+from moe_layer.hf.recognising.plans import is_experts, is_llama4, wants_fp8
 from moe_layer.hf.report import SwapReport
 from moe_layer.hf.running.block import Block
 from moe_layer.hf.running.cached_module import OurModule
 from moe_layer.hf.twins import stock_twin
+from moe_layer.weights import uses_fp8
 
 MAX_RATIO = 1.5
 # A token is far off at this many times stock's median error.
@@ -109,6 +110,19 @@ def measure(model: Any, report: SwapReport, input_ids: Tensor) -> Accuracy:
     logits = _typical(our_logits, stock_logits, exact_logits)
     generated = _typical(_generated(model, input_ids), stock_steps, _last_steps(exact_logits, input_ids))
     return Accuracy(report, tuple(layers), logits, generated, (agree[0], agree[1]))
+
+
+@torch.no_grad()
+def repeated_for_fp8(model: Any, input_ids: Tensor) -> Tensor:
+    """A batch of as many copies as it takes for each layer with `fp8_activations` to use them."""
+    sizes: list[tuple[int, int]] = []  # each one's k and experts
+    with ExitStack() as hooks:
+        for module in filter(wants_fp8, model.modules()):
+            note = module.register_forward_pre_hook(lambda m, args: sizes.append((args[1].shape[1], len(m.down_proj))))
+            hooks.enter_context(note)
+        _logits(model, input_ids[:, :1])
+    copies = next(n for n in count(1) if all(uses_fp8(n * input_ids.numel(), *each, False) for each in sizes))
+    return input_ids.repeat(copies, 1)
 
 
 def forced_logits(model: Any, prompt: Tensor, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:

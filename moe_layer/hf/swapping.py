@@ -43,32 +43,41 @@ class _Layer(NamedTuple):
 
 
 def swap(
-    model: nn.Module, *, batch_invariant: bool = False, format: str | Format | None = None, fast_generate: bool = False
+    model: nn.Module,
+    *,
+    batch_invariant: bool = False,
+    format: str | Format | None = None,
+    fast_generate: bool = False,
+    fp8_activations: bool = False,
 ) -> SwapReport:
     """Runs a transformers model's MoE layers on our kernels, in place. No weight is copied, moved or renamed.
 
     With `batch_invariant`, a fused layer's output for a token has the same bits whatever else is in the batch.
     With a `format`, as for `quantize`, the routed experts are quantised where they lie, and their old weights freed.
     With `fast_generate`, `model.generate` replays CUDA graphs.
+    With `fp8_activations`, large calls of the layers that have 4-bit experts multiply in FP8.
     """
     _check_module(model)
-    check_flags(batch_invariant=batch_invariant, fast_generate=fast_generate)
+    check_flags(batch_invariant=batch_invariant, fast_generate=fast_generate, fp8_activations=fp8_activations)
     generator = generating.generator_in(model) if fast_generate else None
     layers = _plan_layers(model, batch_invariant)  # all that can fail comes before the first change
+    if fp8_activations:
+        held = [plans.weights_of(layer.experts, layer.plan).down.format for layer in layers]
+        formats.check_fp8_activations(held if format is None else [formats.resolve(format)])
     if format is not None:
         groups = _plan_packing(layers, format)
-        _follow(model, layers)  # so that the model still runs if the packing is interrupted
+        _follow(model, layers, fp8_activations)  # so that the model still runs if the packing is interrupted
         for target, tied in groups:
             _pack(model, tied, target)
         layers = _plan_layers(model, batch_invariant)
-    report = SwapReport(tuple(_describe(layer) for layer in layers))
+    report = SwapReport(tuple(_describe(layer, fp8_activations) for layer in layers))
     if batch_invariant and (unfused := [layer for layer in report.layers if layer.reason]):
         warnings.warn(
             f"{len(unfused)} layers, the first being {unfused[0].name}, run some of the model's own code, which is not "
             f"batch-invariant: {unfused[0].reason}",
             stacklevel=2,
         )
-    _follow(model, layers)
+    _follow(model, layers, fp8_activations)
     if generator is None:
         return report
     generating.enable(generator)
@@ -88,10 +97,16 @@ def free_graphs(model: nn.Module) -> None:
         engine.free(module)
 
 
-def _follow(model: nn.Module, layers: list[_Layer]) -> None:
+def _has_four_bits(layer: _Layer) -> bool:
+    return isinstance(layer.experts, PackedModule) and layer.experts.format.bits == 4
+
+
+def _follow(model: nn.Module, layers: list[_Layer], fp8_activations: bool) -> None:
     _restore_classes(model)
     for layer in layers:
         layer.experts._moe_layer_plan = layer.plan
+        if isinstance(layer.experts, PackedModule):
+            layer.experts.fp8_activations = fp8_activations and _has_four_bits(layer)
         llama4 = plans.is_llama4(layer.experts)
         if llama4 and not isinstance(layer.experts, OurModule):
             set_class(layer.experts, Llama4Experts)
@@ -211,7 +226,7 @@ def _pack(model: nn.Module, tied: list[_Layer], format: Format) -> None:
         install(model, layer.name, packed, dtype)
 
 
-def _describe(layer: _Layer) -> LayerReport:
+def _describe(layer: _Layer, fp8_activations: bool) -> LayerReport:
     fused, reason = ["experts", *(["activation"] if layer.plan.activation else [])], None
     shared_width = 0
     if isinstance(layer.fusion, str):
@@ -230,4 +245,6 @@ def _describe(layer: _Layer) -> LayerReport:
     widths = down.shape[1], weights.down.shape[2], shared_width
     path = path_of(device, plans.dtype_of(layer.experts), widths, weights.down.format)
     path += "; the experts are cached from host memory" if cache else ""
+    if fp8_activations and _has_four_bits(layer):
+        path += f"; FP8 activations in {'all' if layer.plan.batch_invariant else 'large'} calls"
     return LayerReport(layer.name, tuple(fused), reason, path)

@@ -15,8 +15,9 @@ from moe_layer.hf.recognising import plans
 from moe_layer.hf.recognising.plans import alternating
 from moe_layer.hf.running.cached_module import OurModule
 from moe_layer.hf.swapping import restore
+from moe_layer.ops.fused import with_fp8
 from moe_layer.torch_internals import buffers, parameters
-from moe_layer.weights import ExpertWeights
+from moe_layer.weights import ExpertWeights, uses_fp8
 
 
 class _SharedTensors(TorchFunctionMode):
@@ -39,22 +40,37 @@ def twin_of(model: Any) -> Any:
 def stock_twin(model: Any) -> Any:
     """It runs transformers' code alone. For each call, packed or cached experts become dense ones like its tokens."""
     twin, rounds = twin_of(model), False
-    for module in twin.modules():
+    for name, module in twin.named_modules():
         if isinstance(module, OurModule):
             weights = plans.weights_of(module, plans.layout(module))
-            rounds |= weights.down.format is not None and weights.down.format.fp8_tokens
+            fp8 = _fp8_rule(twin, name) if module.fp8_activations else None
+            rounds |= fp8 is not None or (weights.down.format is not None and weights.down.format.fp8_tokens)
             vars(module).pop("cache", None)
             set_class(module, None)
             parameters(module).clear()
             buffers(module).clear()
-            vars(module)["forward"] = partial(_dense_forward, module, weights)
+            vars(module)["forward"] = partial(_dense_forward, module, weights, fp8)
     restore(twin)
     if rounds:  # in this one, `_RoundedInputs` knows every product
         twin.set_experts_implementation("eager")
     return twin
 
 
-def _dense_forward(module: nn.Module, weights: ExpertWeights, x: Tensor, *routing: Tensor) -> Tensor:
+def _fp8_rule(model: Any, name: str) -> Callable[..., bool]:
+    """Whether ours would have FP8 activations, given the arguments that stock passes to the experts `name`."""
+    module = model.get_submodule(name)
+    count, invariant = len(module.down_proj), module._moe_layer_plan.batch_invariant
+    if plans.is_llama4(module):  # each expert is given every token
+        top_k = model.get_submodule(name.rpartition(".")[0]).top_k
+        return lambda x: uses_fp8(len(x) // count, top_k, count, invariant)
+    return lambda x, ids, _: uses_fp8(len(x), ids.shape[1], count, invariant)
+
+
+def _dense_forward(
+    module: nn.Module, weights: ExpertWeights, fp8: Callable[..., bool] | None, x: Tensor, *routing: Tensor
+) -> Tensor:
+    if fp8 and x.dtype != torch.float32 and fp8(x, *routing):
+        weights = with_fp8(weights)
     plan, dense = plans.layout(module), {}
     for name, packed in zip((plan.gate_up, "down_proj"), weights, strict=True):
         halves = packed.halves if plan.interleaved and not packed.interleaved else 1

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_layer.config import checked_flag
 from moe_layer.errors import InputError
+from moe_layer.formats import check_fp8_activations
 from moe_layer.ops.cache import ExpertCache, at_home
 from moe_layer.torch_internals import Stateful, buffers, parameters
 from moe_layer.weights import ExpertWeights
@@ -30,6 +32,18 @@ class Cacheable(Stateful):
     """A module of routed experts. With a `cache`, its tensors stay on the host, and `.to()` moves the cache."""
 
     cache: ExpertCache | None = None
+    _fp8_activations = False
+
+    @property
+    def fp8_activations(self) -> bool:
+        """Whether large calls of 4-bit experts multiply in FP8."""
+        return self._fp8_activations
+
+    @fp8_activations.setter
+    def fp8_activations(self, value: bool) -> None:
+        if checked_flag("fp8_activations", value):
+            check_fp8_activations([self._weights().down.format])
+        self._fp8_activations = value
 
     def _weights(self) -> ExpertWeights:
         raise NotImplementedError

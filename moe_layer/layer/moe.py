@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer import formats
-from moe_layer.config import MoEConfig
+from moe_layer.config import MoEConfig, checked_flag
+from moe_layer.errors import UnsupportedError
 from moe_layer.formats import Format
 from moe_layer.formats.base import Device
 from moe_layer.layer.packed import PackedExperts
-from moe_layer.layer.parts import Experts, Part, Router, SharedExpert, checked_flag
+from moe_layer.layer.parts import Experts, Part, Router, SharedExpert
 from moe_layer.ops import choice, fused
 from moe_layer.torch_internals import children, has_global_hooks, has_hooks
 
@@ -101,11 +102,15 @@ class MoELayer(nn.Module):
     @property
     def fp8_activations(self) -> bool:
         """Whether large calls of 4-bit experts multiply in FP8. It belongs to `experts`."""
-        return self.experts.fp8_activations
+        return any(part.fp8_activations for part in self.modules() if isinstance(part, Experts))
 
     @fp8_activations.setter
     def fp8_activations(self, value: bool) -> None:
-        self.experts.fp8_activations = value
+        parts = [part for part in self.modules() if isinstance(part, Experts)]
+        if checked_flag("fp8_activations", value) and not parts:
+            raise UnsupportedError(f"`fp8_activations` needs our own `experts`, not a {type(self.experts).__name__}")
+        for part in parts:
+            part.fp8_activations = value
 
     def forward(self, x: Tensor) -> Tensor:
         """The routed experts plus the shared one, for x [..., H]."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_layer.config import MoEConfig
+from moe_layer.config import MoEConfig, checked_flag
 from moe_layer.errors import ConfigError
-from moe_layer.formats import Format, Projection, check_fp8_activations
+from moe_layer.formats import Format, Projection
 from moe_layer.formats.base import Device
 from moe_layer.layer.cache import Cacheable
 from moe_layer.ops import checks, fused
@@ -71,12 +71,6 @@ class Part(Stateful):
         return ", ".join(f"{name}={list(weight.shape)}" for name, weight in self.named_parameters(recurse=False))
 
 
-def checked_flag(name: str, value: bool) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be True or False, not {value!r}")
-    return value
-
-
 class Router(Part):
     """Chooses each token's experts. `selection_bias` is a buffer that stays fp32 whatever the module is cast to."""
 
@@ -123,18 +117,6 @@ class Experts(Cacheable, Part):
     gate_up_proj_bias: Tensor | None
     down_proj_bias: Tensor | None
     format: Format | None = None  # None: dense
-    _fp8_activations = False
-
-    @property
-    def fp8_activations(self) -> bool:
-        """Whether large calls of 4-bit experts multiply in FP8."""
-        return self._fp8_activations
-
-    @fp8_activations.setter
-    def fp8_activations(self, value: bool) -> None:
-        if checked_flag("fp8_activations", value):
-            check_fp8_activations([self.format])
-        self._fp8_activations = value
 
     @property
     def dtype(self) -> torch.dtype:
@@ -159,16 +141,17 @@ class Experts(Cacheable, Part):
     def _projections(self) -> dict[str, Projection]:
         return dict(zip(PROJECTIONS, self._weights(), strict=True))
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, *, _fp8: bool | None = None) -> Tensor:
         """The weighted sum of the experts `ids` [T, k] for x [..., H]. An id outside [0, E) is skipped."""
+        # A shard sees only part of a call and of the experts, so `_fp8` tells it whether `fp8_activations` applies.
         return fused.experts(
             x,
             ids,
             weights,
-            self._fields(),
+            fused.with_fp8(self._weights()) if _fp8 else self._fields(),
             self.activation,
             batch_invariant=self.batch_invariant,
-            fp8_activations=self._fp8_activations,
+            fp8_activations=self._fp8_activations and _fp8 is None,
             weight_inputs=self.config.weight_inputs,
             cache=self.cache,
         )

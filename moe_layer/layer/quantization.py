@@ -15,11 +15,12 @@ from moe_layer.layer.packed import ORDER_KEY, PackedExperts
 
 
 @torch.no_grad()
-def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
+def quantize(layer: MoELayer, format: str | Format, *, fp8_activations: bool = False) -> MoELayer:
     """A new layer, on the same device, whose routed experts are in `format`. It shares no memory with `layer`.
 
     `format` is "fp8_block", "int8", "int4", "mxfp4", "nvfp4", or an object from `moe_layer.formats`. No calibration
-    data is used. Experts that are packed in another format are rounded a second time.
+    data is used. Experts that are packed in another format are rounded a second time. `fp8_activations` is the new
+    layer's, as for `MoELayer`.
     """
     if not isinstance(layer, MoELayer):
         raise InputError(f"quantize takes a MoELayer, not a {type(layer).__name__}; for a model, use swap")
@@ -31,6 +32,7 @@ def quantize(layer: MoELayer, format: str | Format) -> MoELayer:
     format = formats.resolve(format, source.format)
     options: dict[str, Any] = {"device": "meta", "dtype": source.dtype, "batch_invariant": source.batch_invariant}
     experts = PackedExperts(source.config, format, **options).train(source.training)
+    experts.fp8_activations = fp8_activations
     state, packed = source.state_dict(), dict[str, Tensor]()
     for name, projection in source._projections().items() if source.format != format else ():
         target = quantized(projection._replace(bias=None), format, source.dtype)

@@ -45,6 +45,7 @@ def _describe(layer: MoELayer) -> dict[str, object]:
     config = layer.config.to_dict() | {"activation": layer.config.resolved_activation.to_dict()}
     facts = _flatten("config", config)
     facts["batch_invariant"] = layer.batch_invariant
+    facts["fp8_activations"] = layer.fp8_activations
     facts["the weight format"] = str(layer.experts.format or "dense")
     facts["the dtype"] = str(layer.experts.dtype)
     for name, tensor in layer.state_dict().items():

@@ -1,5 +1,6 @@
 """The all-to-all collectives: first the counts, which the host must read, then the rows."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -17,14 +18,20 @@ class Exchange(NamedTuple):
     group: dist.ProcessGroup | None
     sent: list[int]
     received: list[int]
+    fp8: list[bool]  # whether each rank's rows are to have FP8 activations
 
     @classmethod
-    def announce(cls, counts: Tensor, group: dist.ProcessGroup | None) -> "Exchange":
+    def announce(cls, counts: Tensor, fp8: bool, group: dist.ProcessGroup | None) -> "Exchange":
         """Tells each rank its entry of `counts`. Raises on every rank if one has called `withdraw` instead."""
-        sent, received = torch.stack([counts, _all_to_all(counts, group)]).tolist()
+        sent, received = torch.stack([counts, _all_to_all(2 * counts + fp8, group)]).tolist()
         if _NO_ROWS_FOLLOW in received:
             raise InputError(f"rank {received.index(_NO_ROWS_FOLLOW)} could not route its input; see its own error")
-        return cls(group, sent, received)
+        return cls(group, sent, [each // 2 for each in received], [each % 2 == 1 for each in received])
+
+    def runs(self) -> list[tuple[bool, int]]:
+        """The received rows in as few runs as agree on `fp8`, at least one: that flag, and the run's length."""
+        senders = [(fp8, count) for fp8, count in zip(self.fp8, self.received, strict=True) if count] or [(False, 0)]
+        return [(fp8, sum(count for _, count in run)) for fp8, run in groupby(senders, lambda sender: sender[0])]
 
     def send(self, rows: Tensor) -> Tensor:
         return _all_to_all(rows, self.group, self.sent, self.received)

@@ -54,10 +54,12 @@ class ExpertParallel(nn.Module):
         format: str | Format | None = None,
         batch_invariant: bool = False,
         revision: str | None = None,
+        fp8_activations: bool = False,
     ) -> Self:
         """As `load_layer`, but each rank reads only its own routed experts."""
         options: dict[str, Any] = {"device": device, "dtype": dtype, "format": format, "revision": revision}
-        with_share = partial(load_share, path_or_hub_id, layer_index, batch_invariant=batch_invariant, **options)
+        options |= {"batch_invariant": batch_invariant, "fp8_activations": fp8_activations}
+        with_share = partial(load_share, path_or_hub_id, layer_index, **options)
         self = cls.__new__(cls)
         self._build(with_share, group, mode, device)
         return self
@@ -120,9 +122,11 @@ class ExpertParallel(nn.Module):
         except InputError:
             withdraw(self.router.weight.device, self.group)
             raise
-        exchange = Exchange.announce(outbox.counts, self.group)
+        exchange = Exchange.announce(outbox.counts, shard.uses_fp8(x), self.group)
         tokens, routing = shard.pack(x, outbox, sum(exchange.sent))
-        answers = exchange.answer(shard.serve(exchange.send(tokens), exchange.send(routing)))
+        fp8, sizes = zip(*exchange.runs(), strict=True)
+        served = list(map(shard.serve, exchange.send(tokens).split(sizes), exchange.send(routing).split(sizes), fp8))
+        answers = exchange.answer(served[0] if len(served) == 1 else torch.cat(served))
         y = shard.collect(answers, outbox)
         return y if self.shared is None else y.add_(self.shared(x))
 

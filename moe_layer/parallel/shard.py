@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from moe_layer import ops
 from moe_layer.config import MoEConfig
+from moe_layer.layer import Experts
+from moe_layer.weights import uses_fp8
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
@@ -31,7 +33,7 @@ class Shard:
 
     config: MoEConfig
     router: nn.Module
-    experts: nn.Module
+    experts: Experts
     shared: nn.Module | None
     rank: int
     ranks: int
@@ -47,12 +49,20 @@ class Shard:
         most = router.scale * (1 if router.renormalize or router.score == "softmax" else router.top_k)
         return 2 ** max(0, math.ceil(math.log2(most)))
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def uses_fp8(self, x: Tensor) -> bool:
+        """Whether the unsharded layer would give x [T, H] FP8 activations."""
+        config, experts = self.config, self.experts
+        return experts.fp8_activations and uses_fp8(
+            x.shape[0], config.router.top_k, config.num_experts, experts.batch_invariant
+        )
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, fp8: bool) -> Tensor:
         """The weighted sum of the experts held here, over `headroom`. The others' ids fall outside, and are skipped."""
         held, headroom = share_of(self.config.num_experts, self.rank, self.ranks), self.headroom(x.dtype)
         if not held:
             return x.new_zeros(x.shape)
-        y: Tensor = self.experts(x, ids - held.start, weights if headroom == 1 else weights / headroom)
+        told = {"_fp8": fp8} if self.experts.fp8_activations else {}
+        y: Tensor = self.experts(x, ids - held.start, weights if headroom == 1 else weights / headroom, **told)
         return y
 
     def partial_sum(self, x: Tensor) -> Tensor:
@@ -60,7 +70,8 @@ class Shard:
 
         The ranks divide the tokens among them for the shared expert, which so counts, and costs, once.
         """
-        y = self._routed(x, *self.router(x)).to(torch.promote_types(x.dtype, torch.float32))
+        ids, weights = self.router(x)
+        y = self._routed(x, ids, weights, self.uses_fp8(x)).to(torch.promote_types(x.dtype, torch.float32))
         if (headroom := self.headroom(x.dtype)) != 1:
             y *= headroom
         if self.shared is not None:
@@ -83,10 +94,10 @@ class Shard:
         tokens = outbox.slots[:rows] // outbox.rows.shape[1]
         return x.index_select(0, tokens), outbox.routing.index_select(0, tokens)
 
-    def serve(self, x: Tensor, routing: Tensor) -> Tensor:
-        """The answer to each row that has arrived."""
+    def serve(self, x: Tensor, routing: Tensor, fp8: bool = False) -> Tensor:
+        """The answer to each row that has arrived. `fp8` is what `uses_fp8` told their sender."""
         top_k = routing.shape[1] // 2
-        return self._routed(x, routing[:, :top_k], routing.view(torch.float32)[:, top_k:])
+        return self._routed(x, routing[:, :top_k], routing.view(torch.float32)[:, top_k:], fp8)
 
     def collect(self, answers: Tensor, outbox: Outbox) -> Tensor:
         """The sum of each token's answers, in fp32 and in slot order."""

@@ -34,32 +34,38 @@ def load_model(
     batch_invariant: bool = False,
     fast_generate: bool = False,
     expert_cache: ExpertCache = None,
+    fp8_activations: bool = False,
     **options: Any,
 ) -> Any:
     """Loads a transformers model from a folder or the Hub, and swaps it.
 
     Quantised routed experts stay packed, and with a `format`, as for `quantize`, each is quantised as it is read. Any
     other quantised weight is expanded to `dtype`, which defaults to the checkpoint's. `experts` is a folder that
-    `moe-layer pack` wrote, whose layers replace the checkpoint's. `batch_invariant` and `fast_generate` are as for
-    `swap`. `options` are `from_pretrained`'s, such as `device_map`, `max_memory`, `revision` and `attn_implementation`.
+    `moe-layer pack` wrote, whose layers replace the checkpoint's. `batch_invariant`, `fast_generate` and
+    `fp8_activations` are as for `swap`. `options` are `from_pretrained`'s, such as `device_map`, `max_memory`,
+    `revision` and `attn_implementation`.
 
     With `expert_cache`, the routed experts stay in host memory, and the GPUs hold that much of them: bytes, a size such
     as "12GiB", a fraction of them, or "auto" for what is free less a reserve for the context.
     """
-    if format is not None:
-        formats.resolve(format)  # a wrong name fails before anything is fetched
-    check_flags(batch_invariant=batch_invariant, fast_generate=fast_generate)
+    asked = None if format is None else formats.resolve(format)  # a wrong name fails before anything is fetched
+    check_flags(batch_invariant=batch_invariant, fast_generate=fast_generate, fp8_activations=fp8_activations)
+    if fp8_activations and asked is not None:
+        formats.check_fp8_activations([asked])
     budget = parse(expert_cache)
 
     def build(model_class: Any, source: Source, options: dict[str, Any]) -> Any:
-        if experts is None and format is None and budget is None and method_of(source) is None:
+        dense = experts is None and format is None and method_of(source) is None
+        if dense and fp8_activations:
+            formats.check_fp8_activations([None])  # before any weight is read
+        if dense and budget is None:
             return from_pretrained(model_class, source, options)
         return assemble(model_class, source, options, experts, format, budget)
 
     with_info = options.pop("output_loading_info", False)
     with suggesting_cache(name_or_path) if budget is None else nullcontext():
         model, info = _load(name_or_path, device, dtype, build, options)
-    swap(model, batch_invariant=batch_invariant, fast_generate=fast_generate)
+    swap(model, batch_invariant=batch_invariant, fast_generate=fast_generate, fp8_activations=fp8_activations)
     return (model, info) if with_info else model
 
 

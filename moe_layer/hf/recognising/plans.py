@@ -100,6 +100,11 @@ def cache_of(module: nn.Module) -> ExpertCache | None:
     return module.cache if isinstance(module, Cacheable) else None
 
 
+def wants_fp8(module: nn.Module) -> bool:
+    """Whether the experts have `fp8_activations`."""
+    return isinstance(module, Cacheable) and module._fp8_activations
+
+
 def fields_of(module: Any, plan: ExpertsPlan) -> Fields:
     if isinstance(module, PackedBuffers):
         return module._packed_fields(plan.halves)
@@ -143,6 +148,7 @@ def run(x: Tensor, modules: list[Any], plan: BlockPlan) -> Tensor:
         None if plan.shared is None else tuple(tensors_at(modules, plan.shared)),
         plan.activation,
         batch_invariant=experts_plan.batch_invariant,
+        fp8_activations=wants_fp8(modules[plan.experts]),
         weight_inputs=experts_plan.weight_inputs,
         cache=cache_of(modules[plan.experts]),
     )

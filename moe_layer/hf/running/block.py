@@ -5,19 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_layer import formats
 from moe_layer.hf.accelerate_internals import is_wrapped, only_placed
 from moe_layer.hf.classes import Swapped, stock_class
 from moe_layer.hf.recognising.assumptions import Assumptions, is_stock
 from moe_layer.hf.recognising.block import plan_block
 from moe_layer.hf.recognising.experts import plan_experts
-from moe_layer.hf.recognising.plans import BlockPlan, cache_of, dtype_of, is_experts, run, tensors_at, weights_of
+from moe_layer.hf.recognising.plans import (
+    BlockPlan,
+    cache_of,
+    dtype_of,
+    is_experts,
+    run,
+    tensors_at,
+    wants_fp8,
+    weights_of,
+)
 from moe_layer.hf.running import experts as routed
 from moe_layer.hf.running.cached_module import OurModule
 from moe_layer.hf.transformers_internals import implementation_of, is_recorder, records_routing, sharding_cells
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels import layer_kernels
 from moe_layer.torch_internals import has_forward_hooks, has_global_hooks, has_hooks, member
-from moe_layer.weights import SharedWeights
+from moe_layer.weights import SharedWeights, in_format
 
 
 def _skippable_modules(block: Any, plan: BlockPlan, assumptions: Assumptions) -> list[Any] | None:
@@ -87,8 +97,11 @@ class Block(Swapped, pickled_as="block"):
         experts = weights_of(modules[plan.experts], plan.experts_plan)
         shared = None if plan.shared is None else SharedWeights(*tensors_at(modules, plan.shared))
         own = cached.weights if cached else None
-        invariant = plan.experts_plan.batch_invariant
-        return layer_kernels(plan.config, own.slots if own else experts, shared, plan.activation, dtype, invariant, own)
+        invariant, found = plan.experts_plan.batch_invariant, list[Kernel]()
+        for format in formats.of_calls(experts.down.format, wants_fp8(modules[plan.experts])):
+            weights = in_format(own.slots if own else experts, format)
+            found += layer_kernels(plan.config, weights, shared, plan.activation, dtype, invariant, own)
+        return tuple(dict.fromkeys(found))
 
     def _unfused(self, hidden_states: Tensor) -> Any:
         return super().forward(hidden_states)

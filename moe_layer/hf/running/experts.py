@@ -11,11 +11,11 @@ from moe_layer.errors import UnsupportedError
 from moe_layer.hf.accelerate_internals import is_wrapped
 from moe_layer.hf.recognising.experts import own_activation, plan_experts
 from moe_layer.hf.recognising.fp8 import is_fp8
-from moe_layer.hf.recognising.plans import ExpertsPlan, alternating, cache_of, layout, weights_of
+from moe_layer.hf.recognising.plans import ExpertsPlan, alternating, cache_of, layout, wants_fp8, weights_of
 from moe_layer.hf.transformers_internals import norm_after_expert
 from moe_layer.ops import fused
 from moe_layer.torch_internals import has_hooks
-from moe_layer.weights import ExpertWeights
+from moe_layer.weights import ExpertWeights, uses_fp8
 
 IMPLEMENTATION = "moe_layer"
 
@@ -49,6 +49,8 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     if plan.activation is None and cache_of(module):
         raise UnsupportedError("with expert_cache, the experts need an activation of ours, and no hook on it")
     if plan.activation is None:
+        if wants_fp8(module) and uses_fp8(len(x), top_k_index.shape[1], experts.down.shape[0], plan.batch_invariant):
+            experts = fused.with_fp8(experts)
         y = fused.in_pieces(partial(_in_stages, module, plan, experts), experts, x, top_k_index, top_k_weights)
     else:
         y = fused.experts(
@@ -58,6 +60,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
             experts,
             plan.activation,
             batch_invariant=plan.batch_invariant,
+            fp8_activations=wants_fp8(module),
             weight_inputs=plan.weight_inputs,
             cache=cache_of(module),
         )
