@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from scripts.benchmark import generate, harness, random_models
+from scripts.benchmark import generate, harness, hollow, random_models
 from scripts.benchmark.harness import Layer
 from scripts.benchmark.runner import Case, Row
 
 PARTS = ("hits", "misses", "prompt", "model", "offload")
 FORMATS = (None, "int4")
-HIT_TOKENS, PROMPT_TOKENS = (1, 4, 64, 4096), 4096
+HIT_TOKENS, GROUPED_TOKENS, PROMPT_TOKENS = (1, 4, 64, 4096), 64, 4096
 TRACED_WIDTHS = {"granite-1b": (1024, 512), "qwen3-30b widths": (2048, 768)}
 TRACED_LAYER_TOKENS = 256  # in one graph
 CAPS = {None: 24 << 30, "int4": 8 << 30}  # of the process's GPU memory
@@ -63,9 +64,28 @@ def _figures(cached: Any, resident: Any, inputs: list[Tensor]) -> Row:
     }
 
 
+_kept: dict[tuple[str, str | None, float], tuple[Layer, Any, Any]] = {}
+
+
+def _kept_pair(shape: str, format: str | None, share: float) -> tuple[Layer, Any, Any]:
+    """The layer and its pair, kept until another is asked for: pinning a large one takes longer than timing it."""
+    if (key := (shape, format, share)) not in _kept:
+        _kept.clear()
+        layer = harness.load(harness.SHAPES[shape])
+        _kept[key] = layer, *_pair(layer, format, share)
+    return _kept[key]
+
+
 def _random_routing(shape: str, format: str | None, share: float, tokens: int) -> Row:
-    layer = harness.load(harness.SHAPES[shape])
-    return _figures(*_pair(layer, format, share), layer.inputs(tokens))
+    layer, cached, resident = _kept_pair(shape, format, share)
+    return _figures(cached, resident, layer.inputs(tokens))
+
+
+def _grouped_hits(shape: str, format: str | None) -> Row:
+    """A call that might overflow the slots, but hits: its tokens give low logits to the half that is not cached."""
+    layer, cached, resident = _kept_pair(shape, format, 0.5)
+    away = 16 * layer.router.float().cpu().pinverse()[:, len(layer.router) // 2 :].sum(1)
+    return _figures(cached, resident, [x - away.to(x) for x in layer.inputs(GROUPED_TOKENS)])
 
 
 def _traced_routing(widths: tuple[int, int], format: str | None, trace: Path) -> Row:
@@ -90,37 +110,48 @@ def _call_ms(model: Any, count: int) -> float:
     return harness.now_ms() - start
 
 
-def _capped_model(format: str | None) -> Any:
-    """All layers' experts have the same values, so that the model is never whole on the GPU."""
-    import moe_layer
-    from moe_layer.hf.running.cached_module import keep_on_host
+def _random_experts(format: str | None) -> dict[str, Tensor]:
+    """One layer's, on the host."""
+    from moe_layer import swap
 
-    whole = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction(CAPS[format] / whole)
     one = random_models.build("qwen3-30b", num_hidden_layers=1, vocab_size=8)
-    moe_layer.swap(one, format=format)
-    experts, router = one.model.layers[0].mlp.experts.cpu(), one.model.layers[0].mlp.gate
-    torch.cuda.empty_cache()
-    model = random_models.build("qwen3-30b", moe_intermediate_size=8)
-    layers, tensors = model.model.layers, [*experts.parameters(), *experts.buffers()]
-    for layer in layers:
-        layer.mlp.experts = copy.deepcopy(experts, {id(experts.config): model.config} | {id(t): t for t in tensors})
-    torch.cuda.empty_cache()
-    room = CAPS[format] - RESERVE - torch.cuda.memory_reserved()
-    slots = room * len(router.weight) // (len(layers) * sum(tensor.nbytes for tensor in tensors))
-    for layer in layers:
-        keep_on_host(layer.mlp.experts, slots, torch.device(harness.DEVICE))
-    moe_layer.swap(model, fast_generate=True)
-    return model
+    swap(one, format=format)
+    return one.model.layers[0].mlp.experts.cpu().state_dict()
+
+
+def _capped_model(format: str | None) -> tuple[Any, Row]:
+    """The model as `load_model` gives it under the cap, and what that took.
+
+    The checkpoint's experts are zeros, which would add nothing to what later layers route on. So once they are loaded,
+    every layer's take the same random values.
+    """
+    from moe_layer import load_model
+
+    experts, intermediate = _random_experts(format), random_models.CONFIGS["qwen3-30b"]["moe_intermediate_size"]
+    with TemporaryDirectory() as folder:
+        thin = random_models.build("qwen3-30b", moe_intermediate_size=8)
+        room = CAPS[format] - RESERVE - hollow.write(Path(folder), thin, intermediate, format)
+        del thin
+        harness.unload()
+        torch.cuda.set_per_process_memory_fraction(CAPS[format] / torch.cuda.mem_get_info()[1])
+        torch.cuda.reset_peak_memory_stats()
+        start = harness.now_ms()
+        model = load_model(folder, device=harness.DEVICE, expert_cache=room, fast_generate=True)
+        load = {"load_s": round((harness.now_ms() - start) / 1e3, 1), "load_peak_gib": _peak_gib()}
+    for layer in model.model.layers:
+        layer.mlp.experts.load_state_dict(experts)
+    return model, load
+
+
+def _peak_gib() -> float:
+    return round(torch.cuda.max_memory_reserved() / 2**30, 2)
 
 
 def _model(format: str | None) -> Row:
     from moe_layer import cache_stats
 
     warnings.filterwarnings("error", generate.NOT_USED)
-    start = harness.now_ms()
-    model = _capped_model(format)
-    load_s, calls = (harness.now_ms() - start) / 1e3, []
+    (model, load), calls = _capped_model(format), []
     for count in (2, 2, 2 + STEPS):
         ms, stats = _call_ms(model, count), cache_stats(model, reset=True)
         calls.append((ms, stats.hits, stats.misses, stats.bytes_moved))
@@ -131,8 +162,8 @@ def _model(format: str | None) -> Row:
         "moved_gb_s": round(moved / ms / 1e6, 1),
         "prompt_ms": round(calls[1][0]),
         "slots": stats.slots,
-        "peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2),
-        "load_s": round(load_s),
+        "peak_gib": _peak_gib(),
+        **load,
     }
 
 
@@ -158,6 +189,7 @@ def cases(parts: Sequence[str], shapes: Sequence[str], trace: Path) -> list[Case
     for shape, format in product(shapes, FORMATS):
         for tokens in HIT_TOKENS:
             add("hits", format or "bf16", shape, tokens, _random_routing, shape, format, 1.0, tokens)
+        add("hits", f"{format or 'bf16'}, 50% cached", shape, GROUPED_TOKENS, _grouped_hits, shape, format)
         for share in (0.5, 0.9):
             name = f"{format or 'bf16'}, {share:.0%} cached"
             add("prompt", name, shape, PROMPT_TOKENS, _random_routing, shape, format, share, PROMPT_TOKENS)
