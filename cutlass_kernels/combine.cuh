@@ -57,6 +57,7 @@ struct Combine {
       return row >= 0 && wanted(v) ? table[i64(row) * args.vectors + column(v)] : Vector{};
     };
     float sums[C::kVectors][C::kWidth] = {};
+#pragma unroll 1
     for (int start = 0; start < args.top_k; start += C::kBatch) {
       const bool live = lane_index() < min(C::kBatch, args.top_k - start);
       const i64 slot = i64(token) * args.top_k + start + lane_index();
@@ -120,7 +121,7 @@ struct Combine {
     args.ready ? wait_for_count(args.ready, 1) : wait_for_previous_kernel();
     const Begun& begun = args.begun;
     const bool is_begun = first < begun.vectors && token / begun.blocks < begun.tokens[token % begun.blocks];
-    const int low = is_begun ? begun.vectors : 0;
+    const int low = uniform(is_begun ? begun.vectors : 0);
     if (first + span > low) sum(args, token, first + threadIdx.x, blockDim.x, low, args.vectors);
   }
 };
