@@ -31,6 +31,16 @@ PACKS = {
         ["*"],
     ),
     "humming": (["humming-kernels==0.1.21.post1"], ["*"]),
+    "flashinfer": (
+        ["flashinfer-python==0.7.8"],
+        [
+            *(f"flashinfer/{name}.py" for name in ("api_logging", "compilation_context", "tllm_enums", "utils")),
+            "flashinfer/version.py",
+            # No __init__.py: they import the whole library.
+            *(f"flashinfer/{name}/[!_]*.py" for name in ("cute_dsl", "jit", "fused_moe/cute_dsl")),
+            "flashinfer/jit/_cuda_architecture.py",
+        ],
+    ),
 }
 TARGET = ["--python-version", "3.12", "--implementation", "cp", "--only-binary=:all:", "--no-deps"]
 TARGET += [f"--platform=manylinux_2_{n}_x86_64" for n in (28, 27, 24, 17)]
