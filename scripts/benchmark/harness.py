@@ -30,6 +30,18 @@ TOKENS = (1, 8, 64, 512, 4096, 16384)
 WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "int8": 1, "int4": 0.5 + 2 / 128, "mxfp4": 0.5 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 # Against the unquantised layer.
 ERROR_LIMIT = {"bf16": 0.01, "fp8": 0.08, "int8": 0.03, "int4": 0.25, "mxfp4": 0.25, "nvfp4": 0.25}
+A8 = "-a8"  # after a format's name: its activations are rounded to FP8
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """The 70th percentile over the tokens, since near-ties may route otherwise."""
+    return ((got - want).norm(dim=1) / want.norm(dim=1)).quantile(0.7).item()
+
+
+def within(error: float, limit: float) -> float:
+    if not error < limit:
+        raise ArithmeticError(f"wrong output: relative error {error:.4f}")
+    return round(error, 4)
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,18 +103,14 @@ class Layer:
         return weights / weights.sum(-1, keepdim=True), ids
 
     def error(self, forward: Forward, inputs: list[Tensor]) -> float:
-        """Relative error against fp32 of 64 tokens spread over a graph replay's outputs.
-
-        The 70th percentile, since near-ties may route otherwise; NaN if any output is not finite.
-        """
+        """Relative error against fp32 of 64 tokens spread over a graph replay's outputs; NaN if any is not finite."""
         graph, outputs = capture(forward, inputs)
         graph.replay()
         x, y = torch.cat(inputs), torch.cat(outputs)
         if not y.isfinite().all():
             return float("nan")
         sample = torch.linspace(0, len(x) - 1, 64, device=x.device).long()
-        want = self.expected(x[sample])
-        return ((y[sample] - want).norm(dim=1) / want.norm(dim=1)).quantile(0.7).item()
+        return relative_error(y[sample], self.expected(x[sample]))
 
     def expected(self, x: Tensor) -> Tensor:
         """The output, from a loop in fp32."""
@@ -214,14 +222,13 @@ def measure(
     """One implementation's figures on one case. If `checked`, a wrong output raises."""
     card = ceilings()
     elements, other, flops = layer.work(inputs)
-    read_us = (elements * WEIGHT_BYTES[weight_format] + other) / card["read"]
-    floor_us = max(read_us, flops / card.get(weight_format, card["bf16"]))
+    weights = weight_format.removesuffix(A8)
+    arithmetic = "fp8" if weights == "fp8" or weight_format.endswith(A8) else "bf16"
+    floor_us = max((elements * WEIGHT_BYTES[weights] + other) / card["read"], flops / card[arithmetic])
     us = graph_us(forward, inputs)
     row = {"us": round(us, 1), "floor_us": round(floor_us, 1), "tflops": round(flops / us / 1e6)}
     if len(inputs[0]) <= 8:
         row["eager_us"] = round(eager_us(forward, inputs), 1)
     if checked:
-        row["error"] = round(layer.error(forward, inputs), 4)
-        if not row["error"] < ERROR_LIMIT[weight_format]:
-            raise ArithmeticError(f"wrong output: relative error {row['error']}")
+        row["error"] = within(layer.error(forward, inputs), ERROR_LIMIT[weights])
     return row

@@ -1,6 +1,7 @@
 """Our layer, on the harness's own tensors."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -34,10 +35,14 @@ def invariant(layer: Layer, tokens: int) -> Forward:
     return default(layer, tokens, batch_invariant=True)
 
 
-def packed(format: str, layer: Layer, tokens: int) -> Forward:
+def packed(format: str, layer: Layer, tokens: int, fp8_activations: bool = False) -> Any:
+    """A format has one layer, so `fp8_activations` holds only until the next call for that format."""
     if format not in layer.quantized:
         layer.quantized[format] = quantize(default(layer, tokens), format)
-    return layer.quantized[format]
+    module: Any = layer.quantized[format]
+    module.fp8_activations = fp8_activations
+    return module
 
 
 fp8_block, int8, int4, mxfp4, nvfp4 = (partial(packed, f) for f in ("fp8_block", "int8", "int4", "mxfp4", "nvfp4"))
+int4_a8, mxfp4_a8, nvfp4_a8 = (partial(packed, f, fp8_activations=True) for f in ("int4", "mxfp4", "nvfp4"))

@@ -12,7 +12,7 @@ from scripts.benchmark.runner import Row
 
 
 def draw(rows: Sequence[Row], out: Path) -> None:
-    names = [OURS, *(name for name, peer in IMPLEMENTATIONS.items() if peer.rival and peer.against == OURS)]
+    names = [OURS, *(name for name, peer in IMPLEMENTATIONS.items() if peer.rival and OURS in peer.against)]
     timed = [row for row in measured(rows, "layer") if row["name"] in names]
     if not timed:
         raise SystemExit("Nothing to plot: these files hold no rows of the `layer` mode.")

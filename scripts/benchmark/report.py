@@ -46,19 +46,18 @@ def speedups(rows: Sequence[Row]) -> dict[str, dict[Point, float]]:
     timed = [row for row in rows if row["mode"] == "layer" and "failed" not in row]
     times = {(row["name"], row["run"], row["shape"], row["tokens"]): row["us"] for row in timed}
 
-    def ours(row: Row) -> float | None:
-        return times.get((IMPLEMENTATIONS[row["name"]].against, row["run"], row["shape"], row["tokens"]))
-
     ratios: dict[str, dict[Point, float]] = {}
-    best: dict[str, dict[Point, float]] = {}
-    for row in latest(row for row in timed if ours(row)):
+    for row in sorted(timed, key=lambda row: row["run"]):
         name, point = row["name"], (row["shape"], row["tokens"])
-        if name != OURS and (time := ours(row)):
-            against = IMPLEMENTATIONS[name].against
-            ratio = ratios.setdefault(f"{name} / {against}", {})[point] = row["us"] / time
-            if IMPLEMENTATIONS[name].rival:
-                least = best.setdefault(f"best peer / {against}", {})
-                least[point] = min(ratio, least.get(point, ratio))
+        for against in IMPLEMENTATIONS[name].against:
+            if name != against and (time := times.get((against, row["run"], *point))):
+                ratios.setdefault(f"{name} / {against}", {})[point] = row["us"] / time
+    best: dict[str, dict[Point, float]] = {}
+    for label, values in ratios.items():
+        name, against = label.split(" / ")
+        if IMPLEMENTATIONS[name].rival:
+            least = best.setdefault(f"best peer / {against}", {})
+            least |= {point: min(ratio, least.get(point, ratio)) for point, ratio in values.items()}
     return ratios | best
 
 

@@ -16,9 +16,9 @@ from unittest.mock import patch
 import torch
 
 from scripts.benchmark import harness
-from scripts.benchmark.harness import Forward, Layer
-from scripts.benchmark.layer import IMPLEMENTATIONS, OUR_FORMATS
-from scripts.benchmark.peers import FOLDER
+from scripts.benchmark.harness import A8, Forward, Layer
+from scripts.benchmark.layer import IMPLEMENTATIONS, OUR_FORMATS, OURS_A8
+from scripts.benchmark.peers import FOLDER, flashinfer
 from scripts.benchmark.runner import FORK
 
 Sizes = tuple[int, int, int, int]
@@ -35,19 +35,27 @@ def _ours(sizes: Sizes, format: str | None) -> None:
     kernels.warmup(plain_config(*sizes), torch.bfloat16, torch.device(harness.DEVICE, 0), packed)
 
 
-def _vllm(name: str, sizes: Sizes, tokens: int) -> None:
-    """Triton specialises on whether a stride divides by 16, so all experts may be one expert's memory."""
+def _one_expert_repeated(sizes: Sizes) -> Layer:
     hidden, intermediate, experts, top_k = sizes
     one = Layer.random(hidden, intermediate, 1, top_k)
     router = one.router.new_empty(experts, hidden).normal_()
-    layer = Layer(router, one.gate_up.expand(experts, -1, -1), one.down.expand(experts, -1, -1), top_k)
+    return Layer(router, one.gate_up.expand(experts, -1, -1), one.down.expand(experts, -1, -1), top_k)
+
+
+def _ours_a8(sizes: Sizes, name: str) -> None:
+    module: Any = IMPLEMENTATIONS[name].build(_one_expert_repeated(sizes), 1)
+    module.warmup()
+
+
+def _vllm(name: str, sizes: Sizes, tokens: int) -> None:
+    """Triton specialises on whether a stride divides by 16, so all experts may be one expert's memory."""
 
     def call_once(forward: Forward, inputs: list[torch.Tensor], tuning: bool) -> float:
         forward(inputs[0])
         return 0
 
     with patch.object(harness, "graph_us", call_once):
-        IMPLEMENTATIONS[name].build(layer, tokens)
+        IMPLEMENTATIONS[name].build(_one_expert_repeated(sizes), tokens)
 
 
 def _humming(variant: str, sizes: Sizes, tokens: Sequence[int]) -> None:
@@ -88,13 +96,23 @@ def jobs(names: Sequence[str], shapes: Sequence[str], tokens: Sequence[int]) -> 
     distinct = list(dict.fromkeys(harness.SHAPES[shape][:4] for shape in shapes))
     grid = [(sizes, count) for sizes in distinct for count in tokens]
     found: list[Callable[[], None]] = []
-    for name in names:
-        if name in OUR_FORMATS:
+    references = [name.removesuffix(A8) for name in names if name in OURS_A8]  # their outputs are checked against these
+    for name in dict.fromkeys([*names, *references]):
+        if name in OURS_A8:
+            found += [partial(_ours_a8, sizes, name) for sizes in distinct]
+        elif name in OUR_FORMATS:
             found += [partial(_ours, sizes, OUR_FORMATS[name]) for sizes in distinct]
         elif name in ("vllm", "vllm-fp8"):
             found += [partial(_vllm, name, *case) for case in grid]
         elif name.startswith("humming-"):
             found += [partial(_humming, name.removeprefix("humming-"), sizes, tokens) for sizes in distinct]
+        elif name == "flashinfer":
+            wanted = dict.fromkeys(
+                (tactic, top_k)
+                for (_, _, experts, top_k), count in grid
+                for tactic in flashinfer.covering(*flashinfer.search_space(count, experts, top_k))
+            )
+            found += [partial(flashinfer.precompile, *pair) for pair in wanted]
         elif name == "sonic":
             for i, case in enumerate(grid):
                 found.append(partial(_sonic, *case, (i, len(grid)), (i % len(tokens), len(tokens))))

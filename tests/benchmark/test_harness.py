@@ -58,7 +58,8 @@ EXPERT, ROUTER = 3 * 256 * 128, 8 * 256  # weights
 
 
 @pytest.mark.parametrize(
-    ("weight_format", "bits"), [("bf16", 16), ("fp8", 8), ("int4", 4 + 16 / 128), ("mxfp4", 4 + 8 / 32)]
+    ("weight_format", "bits"),
+    [("bf16", 16), ("fp8", 8), ("int4", 4 + 16 / 128), ("mxfp4", 4 + 8 / 32), ("mxfp4-a8", 4 + 8 / 32)],
 )
 def test_the_floor_of_a_few_tokens_is_reading_the_chosen_experts_once(card, weight_format, bits):
     row = harness.measure(card.priced(torch.neg, 700, 30), *steered(4), weight_format, checked=False)
@@ -66,7 +67,9 @@ def test_the_floor_of_a_few_tokens_is_reading_the_chosen_experts_once(card, weig
     assert row == {"us": 700, "floor_us": round(size / 1e3, 1), "tflops": 0, "eager_us": 715}
 
 
-@pytest.mark.parametrize(("weight_format", "rate"), [("bf16", 1e5), ("fp8", 2.5e5), ("int4", 1e5), ("mxfp4", 1e5)])
+@pytest.mark.parametrize(
+    ("weight_format", "rate"), [("bf16", 1e5), ("fp8", 2.5e5), ("int4", 1e5), ("mxfp4", 1e5), ("int4-a8", 2.5e5)]
+)
 def test_the_floor_of_many_tokens_is_their_arithmetic(card, weight_format, rate):
     row = harness.measure(card.priced(torch.neg, 4), *steered(1000), weight_format, checked=False)
     flops = 2 * 1000 * (2 * EXPERT + ROUTER)

@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 import torch
 
+from moe_layer import MoELayer
 from scripts.benchmark import harness, model, ours, runner, shared, sweep
 from scripts.benchmark.__main__ import main
 from scripts.benchmark.layer import Implementation, cases
@@ -57,6 +58,26 @@ def test_packed_formats_are_checked_and_have_their_own_floors(tmp_path, monkeypa
     rows = runner.read([out])[1:]
     assert [row["name"] for row in sorted(rows, key=lambda row: -row["floor_us"])] == names
     assert all(row["error"] > 0.02 for row in rows[1:])
+
+
+@pytest.mark.parametrize("factor", [1.05, 1.1])
+def test_fp8_activations_are_checked_against_the_same_weights_without_them(monkeypatch, factor):
+    def forward(self, x, real=MoELayer.forward):
+        rounds, self.fp8_activations = self.fp8_activations, False
+        y = real(self, x)
+        self.fp8_activations = rounds
+        return y * factor if rounds else y
+
+    monkeypatch.setattr(MoELayer, "forward", forward)
+    monkeypatch.setitem(harness.SHAPES, "tiny", (128, 128, 4, 2))
+    before, rounded, after = cases(["ours-int4", "ours-int4-a8", "ours-int4"], ["tiny"], [16])
+    error = before.measure()["error"]
+    if factor < 1.08:
+        assert rounded.measure()["activation_error"] == pytest.approx(0.05, abs=0.005)
+    else:
+        with pytest.raises(ArithmeticError, match=r"wrong output: relative error 0\.(09|10)"):
+            rounded.measure()
+    assert after.measure()["error"] == error
 
 
 def test_layer_mode_takes_two_to_four_tokens(tmp_path, capsys, prices):

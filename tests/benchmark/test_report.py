@@ -27,7 +27,7 @@ def test_ratios_stay_within_a_run_and_count_only_rivals():
     assert ratios["best peer / ours"] == {("tiny", 1): 2, ("tiny", 4096): 8}
 
 
-@pytest.mark.parametrize("best", ["transformers", "vllm", "sonic"])
+@pytest.mark.parametrize("best", ["transformers", "vllm", "sonic", "flashinfer"])
 def test_the_best_peer_is_the_fastest_rival_even_if_it_beats_us(best):
     times = {
         "ours": 10.0,
@@ -104,6 +104,22 @@ def test_each_format_has_its_own_best_peer_in_each_case():
         "best peer / ours-nvfp4": [7, 3],
     }
     assert "| best peer / ours-fp8 | 2 | 2.83 | 2 | 4 | 2 | 4 |" in report.markdown(rows)
+
+
+def test_fp8_activations_meet_every_such_peer_and_no_other():
+    times = {"ours-int4": 8, "ours-mxfp4": 10, "humming-int4": 1, "humming-mxfp4": 20}
+    times |= {"ours-int4-a8": 4, "ours-mxfp4-a8": 5, "ours-nvfp4-a8": 6, "humming-int4-a8": 12, "humming-mxfp4-a8": 3}
+    rows = [row("1", name, 1, us) for name, us in times.items()]
+    ratios = {label: values["tiny", 1] for label, values in report.speedups(rows).items()}
+    assert {label: ratio for label, ratio in ratios.items() if "best" in label} == {
+        "best peer / ours-int4": 0.125,
+        "best peer / ours-mxfp4": 2,
+        "best peer / ours-int4-a8": 0.75,
+        "best peer / ours-mxfp4-a8": 0.6,
+        "best peer / ours-nvfp4-a8": 0.5,
+    }
+    assert (ratios["humming-int4-a8 / ours-int4-a8"], ratios["ours-int4-a8 / ours-int4"]) == (3, 0.5)
+    assert "| tiny | *int4-a8 floor* | 5 |" in report.markdown(rows)
 
 
 def test_our_time_beyond_the_floor_is_given_for_up_to_four_tokens():

@@ -2,7 +2,7 @@ import os
 import signal
 from functools import partial
 
-from scripts.benchmark import runner, warm
+from scripts.benchmark import harness, runner, warm
 from scripts.benchmark.runner import Case
 
 
@@ -54,3 +54,15 @@ def test_warming_runs_every_job_despite_a_crash(tmp_path):
 def test_humming_is_warmed_once_for_each_format_and_size():
     jobs = warm.jobs(["humming-fp8", "humming-nvfp4"], ["qwen3-30b", "qwen3-30b-skewed"], [1, 512])
     assert [job.args for job in jobs] == [(variant, (2048, 768, 128, 8), [1, 512]) for variant in ("fp8", "nvfp4")]
+
+
+def test_fp8_activations_are_warmed_along_with_the_layer_that_checks_them():
+    jobs = warm.jobs(["ours-int4-a8", "ours-int4", "ours-mxfp4-a8", "humming-mxfp4-a8"], ["mixtral"], [512])
+    sizes = harness.SHAPES["mixtral"]
+    assert [job.args for job in jobs] == [
+        (sizes, "ours-int4-a8"),
+        (sizes, "int4"),
+        (sizes, "ours-mxfp4-a8"),
+        ("mxfp4-a8", sizes, [512]),
+        (sizes, "mxfp4"),
+    ]

@@ -1,6 +1,6 @@
 """Other projects' MoE layers as `x -> y` functions over a harness.Layer, router included.
 
-vLLM, DeepGEMM, Humming and SonicMoE run from their own wheels, unpacked in $PEERS (see pack.py).
+vLLM, DeepGEMM, Humming, SonicMoE and FlashInfer run from their own wheels, unpacked in $PEERS (see pack.py).
 """
 
 import os

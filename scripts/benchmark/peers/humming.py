@@ -18,12 +18,17 @@ from scripts.benchmark.peers.rows import combine
 Options = dict[str, Any]
 
 FP8 = {"dtype": "float8e4m3", "group_size": 128}
+FP8_BY_TOKEN = {"dtype": "float8e4m3"}
+INT4 = {"dtype": "uint4", "group_size": 128}
+MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
 # variant -> Humming's descriptions of the weights and of the activations, which by default keep their 16 bits
 VARIANTS: dict[str, tuple[Options, Options]] = {
     "fp8": (FP8 | {"group_size_n": 128}, FP8),
-    "int4": ({"dtype": "uint4", "group_size": 128}, {}),
-    "mxfp4": ({"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}, {}),
+    "int4": (INT4, {}),
+    "mxfp4": (MXFP4, {}),
     "nvfp4": ({"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}, {}),
+    "int4-a8": (INT4, FP8_BY_TOKEN),
+    "mxfp4-a8": (MXFP4, FP8_BY_TOKEN),
 }
 SWIGLU = {"activation_type": "binary_split", "activation_impl": "(a / (1.f + expf(-a))) * b"}
 INDEXED, GROUPED = "indexed", "grouped_contiguous"
@@ -142,3 +147,4 @@ def precompile(variant: str, one: Layer, experts: int, tokens: Sequence[int]) ->
 
 
 fp8, int4, mxfp4, nvfp4 = (partial(best_layout, variant) for variant in ("fp8", "int4", "mxfp4", "nvfp4"))
+int4_a8, mxfp4_a8 = (partial(best_layout, variant) for variant in ("int4-a8", "mxfp4-a8"))

@@ -54,3 +54,19 @@ def combine(rows: Tensor, weights: Tensor, where: Tensor | None = None) -> Tenso
     out = rows.new_empty(tokens, hidden)
     _combine_kernel[(tokens, triton.cdiv(hidden, 1024))](rows, weights, where, out, hidden, k, where is not None)
     return out
+
+
+@triton.jit
+def _limits_kernel(rows, padded, limits, tiles, slots, M: tl.constexpr):  # type: ignore[no-untyped-def]
+    tile = tl.program_id(0)
+    live = tl.load(rows + tile * M + tl.arange(0, M)) < slots
+    tl.store(limits + tile, tile * M + tl.sum(live.to(tl.int32)))
+    if tile == 0:
+        tl.store(tiles, tl.load(padded) // M)
+
+
+def tile_limits(rows: Tensor, padded: Tensor, slots: int, block: int) -> tuple[Tensor, Tensor]:
+    """From vLLM's sort: the row at which each tile's padding starts, and the count of tiles in use."""
+    limits, tiles = rows.new_empty(len(rows) // block), torch.empty_like(padded)
+    _limits_kernel[(len(limits),)](rows, padded, limits, tiles, slots, block)
+    return limits, tiles

@@ -73,6 +73,15 @@ def align(ids: Tensor, block: int, experts: int) -> tuple[Tensor, Tensor, Tensor
     return _vllm().moe_align_block_size(ids, block, experts)
 
 
+def align_whole_tiles(ids: Tensor, block: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """As `align`, whose room for the slots may end within a tile."""
+    _vllm()
+    tiles = min(ids.numel(), triton.cdiv(ids.numel() + experts * (block - 1), block))
+    plan = ids.new_empty(tiles * block), ids.new_empty(tiles), ids.new_empty(1)
+    torch.ops._moe_C.moe_align_block_size(ids, experts, block, *plan, None, None)
+    return plan
+
+
 def sort(ids: Tensor, order: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Each expert's first row, and each slot's row, with no padding. `order` numbers the slots from 0."""
     _vllm()
