@@ -64,6 +64,14 @@ struct Fp8 : ScalesByRow {
     return __nv_cvt_float2_to_fp8x2({low * inverse, high * inverse}, __NV_SATFINITE, __NV_E4M3);
   }
 
+  // In at least four lanes: that of the block with `column`, and any zeros after it.
+  static MOE_DEVICE void store_scale(float scale, char* token, u32 column, int width, u32 lane, bool wanted) {
+    const u32 block = column / kBlock, last = u32(width - 1) / kBlock;
+    const u32 count = block == last ? 4 - last % 4 : block < last;
+    float* scales = reinterpret_cast<float*>(token + scales_offset(width));
+    if (wanted & lane < count) scales[block + lane] = lane == 0 ? scale : 0.0f;
+  }
+
   // Each run of 16 lanes quantises one block of a token of `width`; a lane has the 8 values from `column` on.
   template <class Element>
   static MOE_DEVICE void quantize(uint4 packed, char* token, int column, int width, bool wanted) {
@@ -73,10 +81,7 @@ struct Fp8 : ScalesByRow {
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = round_pair(float(values[2 * i]), float(values[2 * i + 1]), inverse);
     if (wanted && column < width) *reinterpret_cast<uint2*>(token + column) = reinterpret_cast<const uint2&>(pairs);
-    const u32 block = u32(column) / kBlock, lane = threadIdx.x % 16, last = u32(width - 1) / kBlock;
-    const u32 count = block == last ? 4 - last % 4 : block < last;
-    float* scales = reinterpret_cast<float*>(token + scales_offset(width));
-    if (wanted & lane < count) scales[block + lane] = lane == 0 ? scale : 0.0f;
+    store_scale(scale, token, column, width, threadIdx.x % 16, wanted);
   }
 };
 

@@ -23,11 +23,7 @@ MOE_DEVICE void prefetch_map(const TensorMap& map) {
 // fewer, ptxas passes all of the gather's addresses through one register, and each copy waits for the one before.
 template <class C>
 MOE_DEVICE void divide_registers(bool producer) {
-#ifdef X_REGS
-  constexpr int kProducer = X_REGS;
-#else
   constexpr int kProducer = C::Format::kPlanes == 0 ? 72 : 56;
-#endif
   if constexpr (C::kConsumers > 1 && C::kTokens > 64) {
     producer ? cutlass::arch::warpgroup_reg_dealloc<kProducer>()
              : cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducer) / 2>();
@@ -197,6 +193,23 @@ struct Products {
       const u32(&a)[4] = fragments[k];
       mma<Mma>(Registers{}, sums, true, a[0], a[1], a[2], a[3], descriptor(tokens, 2 * half + k));
     }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Starts a product over 128 e4m3 values.
+  static MOE_DEVICE void start_fp8(float (&product)[kWidth / 2], const u32 (&a)[4][4], u32 b) {
+    using Mma = decltype(cute::GMMA::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      mma<Mma>(Registers{}, product, k > 0, a[k][0], a[k][1], a[k][2], a[k][3], descriptor(b, k));
+    cute::warpgroup_commit_batch();
+  }
+  static MOE_DEVICE void start_fp8(float (&product)[kWidth / 2], u32 a, u32 b) {
+    using Mma = decltype(cute::GMMA::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) mma<Mma>(Registers{}, product, k > 0, descriptor(a, k), descriptor(b, k));
     cute::warpgroup_commit_batch();
   }
 

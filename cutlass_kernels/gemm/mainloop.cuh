@@ -6,6 +6,9 @@
 
 #include "gemm/row_factors.cuh"
 
+#ifndef X_DRAIN
+#define X_DRAIN 160
+#endif
 namespace moe {
 
 template <class C, bool kTransposed, int kWidth = C::kTokenStep>
@@ -40,42 +43,27 @@ struct Mainloop {
   }
 
   // Each slab has its own scales, so its product is made apart and then added. Meanwhile the other consumer has the
-  // tensor cores. Neither strict turns between the two nor 16-bit scales, which must be unpacked, are any faster.
-  static MOE_DEVICE void add_scaled(P& pipe, Cursor<C::kStages> cursor, int slab, int consumer, const Gemm& gemm,
-                                    Sums& sums) {
-    constexpr bool kAlike = P::kPremultiplied && !C::Ops::kAnyGated;  // whether both blocks have the same scales
-    constexpr int kGroups = ceil_div(kWidth, 16), kEarly = kGroups < 8 ? kGroups : 4;  // as registers allow
-    const int stage = cursor.index;
+  // tensor cores. Wide tiles are in turned.cuh.
+  static MOE_DEVICE void add_scaled(P& pipe, int stage, int slab, int consumer, const Gemm& gemm, Sums& sums) {
+    constexpr int kGroups = ceil_div(kWidth, 16);
     float4 scales[kGroups];  // of 16 tokens each
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const float* stored = P::kPremultiplied ? pipe.scale_products(stage, cursor.phase, kAlike ? consumer : block)
-                                              : pipe.token_scales[stage][slab];
-      const float copied = P::kCopiesScales ? pipe.scales[stage][2 * consumer + block].values[slab] : 1.0f;
+      const float copied = pipe.scales[stage][2 * consumer + block].values[slab];
       const float weight = (gemm.scales ? copied : 1.0f) * Multiply::kFp8Scale;
-      const auto load = [&](int first, int end) MOE_INLINE {
+      const auto load = [&]() MOE_INLINE {
 #pragma unroll
-        for (int group = first; group < end; ++group) {
-#ifdef X_NOLDS
-          if (group > 0) {
-            scales[group] = scales[0];
-            continue;
-          }
-#endif
-          float4& four = scales[group] = reinterpret_cast<const float4*>(stored)[4 * group + lane_index() % 4];
-          if constexpr (P::kCopiesScales) four = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
+        for (int group = 0; group < kGroups; ++group) {
+          const float4 four =
+              reinterpret_cast<const float4*>(pipe.token_scales[stage][slab])[4 * group + lane_index() % 4];
+          scales[group] = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
         }
       };
       float product[kWidth / 2];
       Multiply::multiply_fp8(product, shared_address(pipe.stages[stage].weights[2 * consumer + block][slab]),
-                             shared_address(pipe.stages[stage].tokens[slab]),
-                             [&]() MOE_INLINE { load(0, kAlike && block > 0 ? 0 : kEarly); });
-      load(kEarly, kGroups);
+                             shared_address(pipe.stages[stage].tokens[slab]), load);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
-#ifdef X_NOFMA
-        if (i % 8) continue;
-#endif
         const float4& four = scales[i / 8];
         const float scale = i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
         sums.blocks[block][i] = fmaf(product[i], scale, sums.blocks[block][i]);
@@ -98,26 +86,24 @@ struct Mainloop {
                                                            pipe.scales[stage][block], i / 2);
       };
       auto fetched = fetch(0);
+      constexpr bool kDrains = kWidth <= X_DRAIN;
 #pragma unroll
       for (int i = 0; i < 2 * C::kSlabs; ++i) {
         Multiply::template finish<1>(sums);
-#ifndef X_DRAIN
-        if (i == 1 && step > 0) pipe.release(cursor.previous());
-#endif
+        if (!kDrains && i == 1 && step > 0) pipe.release(cursor.previous());
+#ifdef X_NOCONV
+        for (int j = 0; j < 8; ++j) fragments[i % 2][j / 4][j % 4] = (fetched.words[j / 2] >> j % 2) & 0xb7b7b7b7;
+#else
         Format::narrow_slab(fragments[i % 2], fetched, factors.inverses + i % 2 * 2);
-#ifndef X_LATE
-        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
 #endif
+        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
         Multiply::add_narrowed(sums.blocks[i % 2], fragments[i % 2], shared_address(pipe.stages[stage].tokens[i / 4]),
                                i / 2 % 2);
-#ifdef X_LATE
-        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
-#endif
       }
-#ifdef X_DRAIN
-      Multiply::template finish<0>(sums);
-      if (step + 1 < steps) pipe.release(stage);
-#endif
+      if constexpr (kDrains) {
+        Multiply::template finish<0>(sums);
+        if (step + 1 < steps) pipe.release(stage);
+      }
       cursor.advance();
     } while (++step < steps);
     Multiply::template finish<0>(sums);
@@ -144,7 +130,7 @@ struct Mainloop {
         pipe.wait_for_stage(cursor);
         if constexpr (Format::kFp8Tokens) {
 #pragma unroll 1
-          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor, slab, consumer, gemm, sums);
+          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor.index, slab, consumer, gemm, sums);
         } else {
           add_expanded(pipe, cursor.index, consumer, sums);
         }

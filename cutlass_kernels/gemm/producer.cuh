@@ -29,8 +29,15 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
     });
     __syncwarp();
     if constexpr (P::kCopiesScales) {
+#ifdef X_UNROLL
+#pragma unroll
+#else
 #pragma unroll 1
+#endif
       for (int block = 0; block < P::kBlocks; ++block) {
+#ifdef X_NOSCALES
+        if (step > 5) break;
+#endif
         const BlockPlace place{expert, 1 + Op::kHalves, half(block), row(block), depth};
         Format::load_scales(pipe.scales[cursor.index][block], gemm, place);
         if constexpr (P::kNarrows) {

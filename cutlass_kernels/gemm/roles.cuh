@@ -5,7 +5,6 @@
 // The kernel supplies the order of the work through these members:
 //   Work next()                    in the scheduler warp
 //   void load_tokens(cursor, work) in the token warps
-//   void use_spare_warp()          in warp 3, if one warp loads the tokens
 //   args.sources                   with kPremultiplied, in the scheduler warp
 //   void begin_consumer()          in the consumers, once
 //   bool merge(work, sums)         in a consumer; false leaves the tile for another block to finish
@@ -16,8 +15,14 @@
 #include "gemm/mainloop.cuh"
 #include "gemm/producer.cuh"
 #include "gemm/scale_products.cuh"
+#if MOE_HOPPER
+#include "gemm/turned.cuh"
+#endif
 
 namespace moe {
+
+template <class C, class Op>
+struct Turned;
 
 template <class C, class Kernel>
 MOE_DEVICE void run_producers(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemms, const Tuning& tuning, int warp) {
@@ -44,10 +49,35 @@ MOE_DEVICE void run_producers(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gem
     });
   } else if (warp < 2 + Pipeline<C>::kTokenWarps) {
     pipe.for_each_work([&](const Work& work) MOE_INLINE { kernel.load_tokens(cursor, work); });
-  } else if constexpr (!C::kGather) {
-    kernel.use_spare_warp();
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <class C, class Kernel>
+MOE_DEVICE void run_tile(Pipeline<C>& pipe, Kernel& kernel, Cursor<C::kStages>& cursor, int& buffer, const Gemm& gemm,
+                         const Work& work, int consumer, ActivationArgs activation, const int* order) {
+  bool transposed;
+  float scale;
+  C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
+    using Op = decltype(op);
+    transposed = Op::kTransposed;
+    scale = Epilogue<C, Op>::early_scale(gemm, work, work.column + consumer * Op::kColumns);
+  });
+  Accumulators<C::kTokens> sums;
+  const SumFactors<C> factors(pipe, cursor, consumer);
+  if (C::Ops::kAllTransposed || (C::Ops::kAnyTransposed && transposed)) {
+    Mainloop<C, C::Ops::kAnyTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
+  } else {
+    Mainloop<C, C::Ops::kAllTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
+  }
+  if constexpr (Pipeline<C>::kNarrows) factors.apply(pipe, cursor.previous(), work, sums);
+  if (!kernel.merge(work, sums)) return;
+  C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
+    using Op = decltype(op);
+    const int column = work.column + consumer * Op::kColumns;
+    Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, scale, activation, order);
+  });
+  kernel.finished(work);
 }
 
 template <class C, class Kernel>
@@ -62,29 +92,17 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
       order = kernel.args.cohorts.order;
       if (32 * lane_index() < work.rows) prefetch_line(order + work.row + 32 * lane_index());
     }
-    bool transposed;
-    float scale;
-    C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
-      using Op = decltype(op);
-      transposed = Op::kTransposed;
-      scale = Epilogue<C, Op>::early_scale(gemm, work, work.column + consumer * Op::kColumns);
-    });
-    Accumulators<C::kTokens> sums;
-    const SumFactors<C> factors(pipe, cursor, consumer);
-    if (C::Ops::kAllTransposed || (C::Ops::kAnyTransposed && transposed)) {
-      Mainloop<C, C::Ops::kAnyTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
+    if constexpr (Pipeline<C>::kPremultiplied) {
+      C::Ops::visit(0, [&](auto op) MOE_INLINE {
+        Turned<C, decltype(op)>::run(pipe, cursor, gemm, work, consumer, tuning.activation, order);
+      });
     } else {
-      Mainloop<C, C::Ops::kAllTransposed>::run(pipe, cursor, gemm, work, consumer, sums, factors);
+      run_tile(pipe, kernel, cursor, buffer, gemm, work, consumer, tuning.activation, order);
     }
-    if constexpr (Pipeline<C>::kNarrows) factors.apply(pipe, cursor.previous(), work, sums);
-    if (!kernel.merge(work, sums)) return;
-    C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
-      using Op = decltype(op);
-      const int column = work.column + consumer * Op::kColumns;
-      Epilogue<C, Op>::run(pipe, consumer, buffer, gemm, work, column, sums, scale, tuning.activation, order);
-    });
-    kernel.finished(work);
   });
+#ifdef X_BULK
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+#endif
 }
 
 template <class C, class Kernel>

@@ -9,24 +9,15 @@
 // An offset below an earlier one counts as equal to it, so no row has two experts.
 #pragma once
 
-#include "combine.cuh"
+#include "common/grid.cuh"
 #include "gemm/roles.cuh"
 #include "routing/head_start.cuh"
 
-#ifndef X_BATCH
-#define X_BATCH 4
-#endif
 namespace moe {
 
 template <class C>
 struct TileGemm {
   static constexpr int kGemms = 1;
-
-  struct Spare {
-    using Element = typename C::Element;
-    static constexpr int kWidth = 8, kBatch = C::Format::kPlanes == 0 ? 8 : X_BATCH, kVectors = 1;
-    static constexpr bool kBias = false;
-  };
 
   struct Cohorts {
     const u32* members;
@@ -39,18 +30,18 @@ struct TileGemm {
     TensorMap tokens;  // (bytes, rows), without kGather
     Tuning tuning;
     HeadStart head_start;
-    typename Combine<Spare>::Args combine;  // of columns that an earlier launch stored, if it has `begun.tokens`
-    Cohorts cohorts;                        // with kCohorts, whose tokens are one expert's rows to the scheduler
-    const float* inverses;                  // of a narrowing format's units
-    const int* offsets;                     // [experts + 1], or null for one expert with all rows
-    const int* sources;                     // with kGather: each row's place in gemm.input, or null for its own
-    int* claimed;                           // starts at zero
+    Cohorts cohorts;        // with kCohorts, whose tokens are one expert's rows to the scheduler
+    const float* inverses;  // of a narrowing format's units
+    const int* offsets;     // [experts + 1], or null for one expert with all rows
+    const int* sources;     // with kGather: each row's place in gemm.input, or null for its own
+    int* claimed;           // starts at zero
     int experts, rows;
     int first_column, columns;  // those that this launch computes
     int tile_rows;              // the most that a block takes: a multiple of kTokenStep, up to kTokens
     int band;                   // row tiles in a band
     int sweeps;
     int zero_rest;  // whether to clear the rows that belong to no expert
+    int leads;      // whether an `Early` kernel follows
   };
 
   // The first block of a cluster posts its claims to the others. It cannot get more tiles ahead of them than the
@@ -62,7 +53,6 @@ struct TileGemm {
     Pipeline<C> pipe;
     Barrier::ValueType posted[kMailboxes];
     int mail[kMailboxes];
-    int ended;  // whether the scheduler has found no more tiles
   };
 
   const Args& args;
@@ -133,9 +123,7 @@ struct TileGemm {
     const int columns = tile_columns<C>(args.gemm), column_tiles = ceil_div(args.columns, columns);
     int tile = claim();
     while (tile >= __shfl_sync(kAllLanes, tiles_end, 31)) {
-      if (advance(column_tiles)) continue;
-      if constexpr (!C::kGather) atomicOr(&shared.ended, 1);
-      return {-1};
+      if (!advance(column_tiles)) return {-1};
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, tile < tiles_end)) - 1;
     const auto experts = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
@@ -162,12 +150,6 @@ struct TileGemm {
     const int row = (row_tile * each + min(row_tile, extra)) * kUnit + rank * width;
     work.row = experts(begin) + row, work.rows = clamp(rows - row, 0, width);
     return work;
-  }
-
-  MOE_DEVICE void use_spare_warp() const {
-    if constexpr (!C::kCohorts) {
-      if (args.combine.begun.tokens) Combine<Spare>::begin(args.combine, shared.ended);
-    }
   }
 
   MOE_DEVICE void load_tokens(Cursor<C::kStages>& cursor, const Work& work) {
@@ -203,11 +185,10 @@ struct TileGemm {
     extern __shared__ __align__(1024) char memory[];
     static_assert(sizeof(Shared) <= C::kSharedBytes);
     Shared& shared = *reinterpret_cast<Shared*>(memory);
-    let_next_kernel_start();
+    if (!args.leads) let_next_kernel_start();
     if (threadIdx.x == 0) {
       for (auto& posted : shared.posted) Barrier::init(&posted, 1);
       shared.pipe.init();
-      shared.ended = 0;
     }
     if (threadIdx.x == 32) {
       prefetch_map(args.gemm.weight[0]);
@@ -219,6 +200,7 @@ struct TileGemm {
     __syncwarp();
     C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
     wait_for_previous_kernel();
+    if (args.leads) let_next_kernel_start();
     // Brings the offsets into L1 all at once, for the scheduler's walk.
     if (args.offsets && threadIdx.x * 32 <= args.experts) prefetch_line(args.offsets + threadIdx.x * 32);
 

@@ -1,14 +1,14 @@
 """Launches the weighted sum of each token's rows."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.jit.queues import Queue, Ready
+from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import Device, NotCovered, device_at
 from moe_layer.kernels.memory import address, ceil_div, current_queue, dense
 from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
@@ -16,11 +16,9 @@ from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
 _THREADS = 128
 _LOADS_IN_FLIGHT = 8  # in each thread
 _MAX_BATCH = 10
-BEGUN = Struct(("P", "tokens"), ("i", "blocks vectors"))
-COMBINE = Struct(
+_ARGS = Struct(
     ("P", "x rows weights bias? ids? shared? gate? ready? y"),
-    ("i", "rows_dtype weights_dtype ids_dtype? x_rows experts? top_k vectors spans"),
-    (BEGUN, "begun?"),
+    ("i", "rows_dtype weights_dtype ids_dtype? x_rows experts? top_k vectors spans first_vector end_vector early?"),
 )
 
 
@@ -28,13 +26,17 @@ class Combine(NamedTuple):
     kernel: Kernel
     top_k: int
     vectors: int  # in a row
-    spans: int  # blocks a token
+    span: int  # the vectors of a block
 
-    def arguments(self, **fields: Any) -> bytes:
-        return COMBINE.pack(top_k=self.top_k, vectors=self.vectors, spans=self.spans, **fields)
-
-    def launch(self, queue: Queue, tokens: int, **fields: Any) -> None:
-        queue.submit(Ready(self.kernel, tokens * self.spans, _THREADS, 0, self.arguments(**fields)))
+    def launch(self, queue: Queue, tokens: int, part: range | None = None, **fields: int) -> None:
+        """`part` is the vectors to sum, if not all."""
+        part = part or range(self.vectors)
+        spans = ceil_div(len(part), self.span)
+        threads = min(_THREADS, 32 * ceil_div(len(part) * _THREADS, 32 * spans * self.span))
+        queue.launch(
+            self.kernel, tokens * spans, threads, top_k=self.top_k, vectors=self.vectors, spans=spans,
+            first_vector=part.start, end_vector=part.stop, **fields,
+        )  # fmt: skip
 
 
 @cache
@@ -49,8 +51,8 @@ def plan_combine(dtype: torch.dtype, hidden: int, top_k: int, vectorized: bool, 
         "kVectors": vectors,
         "kBias": bias,
     }
-    kernel = define("Combine", "combine.cuh", device.arch, COMBINE, constants, threads=_THREADS, carve_out=False)
-    return Combine(kernel, top_k, hidden // width, ceil_div(hidden // width, vectors * _THREADS))
+    kernel = define("Combine", "combine.cuh", device.arch, _ARGS, constants, threads=_THREADS, carve_out=False)
+    return Combine(kernel, top_k, hidden // width, vectors * _THREADS)
 
 
 def combine(x: Tensor, rows: Tensor, weights: Tensor, bias: Tensor | None = None, ids: Tensor | None = None) -> Tensor:

@@ -20,7 +20,7 @@ from moe_layer.kernels.gemms import Gemm, Op
 from moe_layer.kernels.memory import ceil_div, lay_out
 from moe_layer.kernels.narrowing import narrow_kernel, units_kernel
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
-from moe_layer.kernels.planner import StreamPlan, TilePlan
+from moe_layer.kernels.planner import Overlap, StreamPlan, TilePlan
 from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
 from moe_layer.kernels.strips import StripPlan, plan_strips
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
@@ -48,7 +48,7 @@ class LayerPlan(NamedTuple):
     counters: int  # of each launch of the strip or the stream kernel
     kernels: tuple[Kernel, ...]  # all that a call may launch
     place: Kernel | None = None  # with an expert cache
-    first_columns: int = 0  # of the down GEMM, if those are a launch of their own
+    overlap: Overlap | None = None
 
     @property
     def by_cohorts(self) -> bool:
@@ -57,7 +57,7 @@ class LayerPlan(NamedTuple):
 
     def tile_launches(self, groups: int) -> int:
         """`groups` are those of the experts that a cache lacks."""
-        return len(self.tiles) + bool(self.first_columns) + 2 * groups
+        return len(self.tiles) + bool(self.overlap) + 2 * groups
 
     @property
     def cleared(self) -> int:
@@ -79,7 +79,6 @@ class Scratch(NamedTuple):
     offsets: int
     block_counts: int
     partials: int
-    begun: int
     cohorts: int
     gate_up_units: int
     down_units: int
@@ -117,7 +116,7 @@ def _plan_cached(
     route = route_kernel(router, experts, device) if router and not routes else None
     logits = logits_kernel(shape.dtype, logits_block_tokens(tokens), device) if router else None
     kernels = filter(None, (*plan.kernels, place, fetch_kernel(device), route, logits))
-    return plan._replace(route=route, place=place, first_columns=0, kernels=tuple(kernels))
+    return plan._replace(route=route, place=place, overlap=None, kernels=tuple(kernels))
 
 
 def plan_layer(
@@ -159,8 +158,8 @@ def plan_layer(
         kernels += keys_kernel(device), spread_kernel(dtype, down.packing.fp8_tokens, device)
         return LayerPlan(None, (), (tiles[0], joined), route, None, 0, tuple(kernels))
     kernels += dispatch_kernel(device), *(tile.kernel for tile in tiles), combine.kernel
-    first_columns = planner.first_columns(down, tokens, top_k, tiles[1], device)
-    return LayerPlan(None, (), tuple(tiles), route, combine, 0, tuple(kernels), first_columns=first_columns)
+    overlap = planner.plan_overlap(down, tokens, top_k, tiles[1], device)
+    return LayerPlan(None, (), tuple(tiles), route, combine, 0, tuple(kernels), overlap=overlap)
 
 
 def _token_bytes(shape: Shape) -> tuple[int, ...]:
@@ -190,7 +189,7 @@ def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool, gr
     words: tuple[int, ...] = (counters, tokens * experts * own_logits, tokens, slots, slots, experts * bool(groups))
     words += (slots, slots, experts + 1)
     sizes = [4 * count for count in (*words, MAX_BLOCKS * experts, partial_rows * ceil_div(tokens, 8) * 8)]
-    sizes += 4 * plan.tiles[1].blocks if plan.first_columns else 0, lists_at(0, tokens).end * plan.by_cohorts
+    sizes.append(lists_at(0, tokens).end * plan.by_cohorts)
     return Scratch(*lay_out(*sizes, *_unit_bytes(shape), *(tokens * size for size in _token_bytes(shape))))
 
 

@@ -39,6 +39,13 @@ class TilePlan(NamedTuple):
     head_start: int  # bytes
 
 
+class Overlap(NamedTuple):
+    """The down GEMM finishes some columns first. While fewer blocks compute the rest, the other SMs combine those."""
+
+    columns: int
+    blocks: int
+
+
 class StreamPlan(NamedTuple):
     kernel: Kernel
     variant: Variant
@@ -74,7 +81,9 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     if packing.narrows:
         return (Variant(160, consumers=2, slabs=2, gather=gather, claim_lead=2),)
     if packing.fp8_tokens:
-        return tuple(Variant(128, consumers=2, cluster=cluster, slabs=2, gather=gather) for cluster in (1, 2))
+        return tuple(
+            Variant(128, consumers=2, cluster=cluster, slabs=2, token_step=64, gather=gather) for cluster in (1, 2)
+        )
     if packing.expands:
         slabs = 8 // packing.bits
         narrow = Variant(64, consumers=2, slabs=2 * slabs, gather=gather, claim_lead=1)
@@ -141,9 +150,8 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
     return TilePlan(kernel, variant, device.sms, tile_rows, _COHORT_BAND, 1, KEEP_IN_L2, 0)
 
 
-def first_columns(down: Gemm, tokens: int, top_k: int, tile: TilePlan, device: Device) -> int:
-    """The columns that the down GEMM is to finish first, so that it can combine them beside the rest; or 0."""
-    return 0
+def plan_overlap(down: Gemm, tokens: int, top_k: int, tile: TilePlan, device: Device) -> Overlap | None:
+    return None
 
 
 def plan_stream(

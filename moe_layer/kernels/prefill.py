@@ -14,7 +14,6 @@ from moe_layer.config import Activation
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels.cached import Cache, Spare, launch_groups
 from moe_layer.kernels.cohorts import launch_sort, launch_spread, lists_at
-from moe_layer.kernels.combining import BEGUN
 from moe_layer.kernels.dispatching import launch_dispatch
 from moe_layer.kernels.gemms import Addresses
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
@@ -40,7 +39,7 @@ class Prefill:
 
     def __post_init__(self) -> None:
         self.tokens, self.dtype, self.packing = self.x[1], self.shape.dtype, self.shape.down.packing
-        self.slots, self.claims, self.source, self.begun = self.tokens * self.shape.top_k, 0, self.x, b""
+        self.slots, self.claims, self.source = self.tokens * self.shape.top_k, 0, self.x
 
     def launch(self, queue: Queue, cache: Cache | None, spares: Sequence[Spare]) -> None:
         shape, plan, at, tokens = self.shape, self.plan, self.at, self.tokens
@@ -66,7 +65,8 @@ class Prefill:
             lists, counted = {"offsets": at.offsets, "absent": at.absent}, not is_decode(tokens, shape.top_k)
             launch_groups(queue, cache, groups, self.weights, spares, self._routed, counted, **lists)
         if plan.combine is not None:
-            plan.combine.launch(queue, tokens, **self.combine, begun=self.begun)
+            rest = range(plan.overlap.columns // 8 if plan.overlap else 0, plan.combine.vectors)
+            plan.combine.launch(queue, tokens, rest, **self.combine)
 
     def _tile(self, queue: Queue, index: int, weights: Addresses, source: Matrix, out: int, **fields: Any) -> None:
         """Each launch claims its tiles from a counter of its own."""
@@ -96,13 +96,12 @@ class Prefill:
         if plan.by_cohorts:
             return self._by_cohorts(queue, down, middle)
         launch = partial(launch, 1, down, middle, at.outputs, inverses=at.down_units)
-        if not plan.first_columns:
+        if plan.overlap is None:
             return launch()
         assert plan.combine is not None
-        self.begun = BEGUN.pack(tokens=at.begun, blocks=plan.tiles[1].blocks, vectors=plan.first_columns // 8)
-        launch(columns=range(plan.first_columns))
-        combine = plan.combine.arguments(**self.combine, begun=self.begun)
-        launch(columns=range(plan.first_columns, down.gemm.columns), combine=combine)
+        launch(columns=range(plan.overlap.columns))
+        launch(columns=range(plan.overlap.columns, down.gemm.columns), blocks=plan.overlap.blocks, leads=True)
+        plan.combine.launch(queue, self.tokens, range(plan.overlap.columns // 8), **self.combine, early=True)
 
     def _by_cohorts(self, queue: Queue, down: Addresses, activations: Matrix) -> None:
         at, tile, tokens = self.at, self.plan.tiles[1], self.tokens

@@ -39,6 +39,7 @@ def launch_tile(
     out: int,
     activation: Activation | None = None,
     columns: range | None = None,
+    blocks: int = 0,
     **fields: Any,
 ) -> None:
     """`fields` are the kernel's other arguments. `claimed` is the address of an int that an earlier kernel cleared."""
@@ -48,7 +49,7 @@ def launch_tile(
     if source_rows * stride >= _MAX_INPUT_BYTES:
         raise NotCovered("the GEMM kernels need an input that spans less than 64 GiB")
     queue.launch(
-        plan.kernel, plan.blocks, gemm=weights.arguments(plan.variant.slabs, source, out),
+        plan.kernel, blocks or plan.blocks, gemm=weights.arguments(plan.variant.slabs, source, out),
         tokens=b"" if plan.variant.gather else _token_map(queue.device, source, depth * packing.token_item),
         tuning=tuning(plan.weight_policy, activation), tile_rows=plan.tile_rows, band=plan.band,
         sweeps=plan.sweeps, head_start=weights.head_start(plan.head_start * (len(columns) == all_columns), plan.blocks),

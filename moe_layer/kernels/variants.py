@@ -8,7 +8,6 @@ import torch
 from moe_layer.config import RouterConfig
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.combining import COMBINE
 from moe_layer.kernels.device import Device
 from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, HEAD_START, SLAB_DEPTH, TENSOR_MAP, TUNING, Op
 from moe_layer.kernels.memory import ceil_div
@@ -26,9 +25,9 @@ TOKEN_BOX = 32
 
 COHORTS = Struct(("P", "members order"), ("i", "experts"))
 _TILE_ARGS = Struct(
-    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"), (COMBINE, "combine?"),
+    (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"),
     (COHORTS, "cohorts?"), ("P", "inverses? offsets? sources? claimed"),
-    ("i", "experts rows first_column columns tile_rows band sweeps zero_rest?"),
+    ("i", "experts rows first_column columns tile_rows band sweeps zero_rest? leads?"),
 )  # fmt: skip
 _STREAM_ARGS = Struct(
     (GEMM, "gemms[4]"), (TUNING, "tuning"), (HEAD_START, "head_start"), (RULE_ARGS, "rule"),
