@@ -29,7 +29,7 @@ from tests.builders import (
     strided,
     transposed,
 )
-from tests.formats.cases import dense_twin, expected_at_once, packed_layer
+from tests.formats.cases import dense_twin, expected_at_once, expected_with_fp8, fewest_for_fp8, packed_layer
 from tests.kernels.forcing import DECODERS, case
 
 CHUNKS, CALLS = 16, 5  # CALLS of each layer
@@ -82,11 +82,12 @@ def log_uniform(rng, least, most, step=1):
     return step * int(math.exp(rng.uniform(math.log(least), math.log(max(least, most // step) + 1))))
 
 
-def draw_layer(rng, kind, device):
+def draw_layer(rng, kind, device, fp8_activations):
     budget, fp8 = BUDGETS[device], isinstance(kind.format, Fp8Block)
     step = 8 if kind.format is None else 16 if fp8 else kind.format.group_size
     # In narrower layers, a token's error is a matter of a few roundings, which by chance exceed the tolerance.
-    hidden, width = (log_uniform(rng, least, budget.width, step) for least in ((128, 48) if fp8 else (40, 32)))
+    narrowest = (128, 48) if fp8 or fp8_activations else (40, 32)
+    hidden, width = (log_uniform(rng, least, budget.width, step) for least in narrowest)
     fields = {"hidden_size": hidden, "intermediate_size": width, "activation": kind.activation}
     fields |= {"expert_bias": not kind.activation.gated or rng.random() < 0.5}
     if kind.router is None:
@@ -101,7 +102,9 @@ def draw_layer(rng, kind, device):
     fields["batch_invariant"] = rng.random() < 0.15
     if kind.format is None:
         return make_layer(device, kind.dtype, **fields)
-    return packed_layer(device, kind.format, kind.dtype, **fields)
+    layer = packed_layer(device, kind.format, kind.dtype, **fields)
+    layer.fp8_activations = fp8_activations
+    return layer
 
 
 def draw_tokens(rng, layer, top_k, device):
@@ -134,9 +137,8 @@ def call_on_given_ids(rng, kind, layer, device):
     arguments = (x, *draw_slots(rng, len(x), top_k, layer.config.num_experts, device))
     views = [LAYOUTS[rng.choice(list(LAYOUTS))](tensor) for tensor in arguments]
     poison(device)
-    y, again = (
-        fused.experts(*a, bundle, kind.activation, batch_invariant=layer.batch_invariant) for a in (views, arguments)
-    )
+    options = {"batch_invariant": layer.batch_invariant, "fp8_activations": layer.fp8_activations}
+    y, again = (fused.experts(*a, bundle, kind.activation, **options) for a in (views, arguments))
     assert torch.equal(y, again)
     return y, *arguments
 
@@ -168,13 +170,18 @@ def test_random_layers_and_calls(device, chunk):
     for seed in range(chunk * count, (chunk + 1) * count):
         # A chunk keeps to a few kinds, as each process must load every kernel that it uses.
         rng, kind = random.Random(seed), KINDS[(chunk + 7 * (seed % 2)) % len(KINDS)]
-        layer, fp8 = draw_layer(rng, kind, device), isinstance(kind.format, Fp8Block)
+        layer = draw_layer(rng, kind, device, isinstance(kind.format, Int4 | Mxfp4) and seed % 3 == 0)
         dense = dense_twin(layer.experts) if kind.format else layer.experts._weights()
         dense = interleaved(dense) if kind.in_out else dense
         for call in range(CALLS):
             try:
                 y, x, *slots = (call_with_the_router if kind.router else call_on_given_ids)(rng, kind, layer, device)
-                wanted = expected_at_once(x, *slots, dense, kind.activation, fp8)
+                large = len(x) >= fewest_for_fp8(slots[0].shape[1], layer.config.num_experts)
+                if fp8 := layer.fp8_activations and (large or layer.batch_invariant):
+                    wanted = expected_with_fp8(layer.experts, x, *slots)
+                else:
+                    fp8 = isinstance(kind.format, Fp8Block)
+                    wanted = expected_at_once(x, *slots, dense, kind.activation, fp8)
                 if layer.shared is not None:
                     wanted += oracle.shared(x, layer.shared._weights(), kind.activation)
                 assert y.dtype == x.dtype

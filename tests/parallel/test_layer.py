@@ -14,7 +14,7 @@ from moe_layer.formats import FORMATS
 from moe_layer.parallel import ExpertParallel
 from tests import oracle
 from tests.builders import EXPERTS, FULL, HIDDEN, make_layer, randn, strided
-from tests.parallel import building, ranks
+from tests.parallel import building, ranks, rounding
 
 MODES = ("all_to_all", "all_reduce")
 
@@ -211,7 +211,7 @@ def all_reduce_replays_in_a_graph(place):
     gc.collect()
 
 
-ON_ANY_DEVICE = [each_mode_matches, a_rank_may_have_no_tokens, all_tokens_may_choose_one_rank]
+ON_ANY_DEVICE = [each_mode_matches, a_rank_may_have_no_tokens, all_tokens_may_choose_one_rank, *rounding.CHECKS]
 ON_THE_CPU = [
     *ON_ANY_DEVICE,
     other_layers_match,
