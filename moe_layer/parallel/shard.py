@@ -56,12 +56,15 @@ class Shard:
             x.shape[0], config.router.top_k, config.num_experts, experts.batch_invariant
         )
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, fp8: bool) -> Tensor:
+    def _told(self, fp8: bool) -> dict[str, bool]:
+        """What experts with `fp8_activations` must be told, as they see only part of the call and of the layer."""
+        return {"_fp8": fp8} if self.experts.fp8_activations else {}
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, **told: bool) -> Tensor:
         """The weighted sum of the experts held here, over `headroom`. The others' ids fall outside, and are skipped."""
         held, headroom = share_of(self.config.num_experts, self.rank, self.ranks), self.headroom(x.dtype)
         if not held:
             return x.new_zeros(x.shape)
-        told = {"_fp8": fp8} if self.experts.fp8_activations else {}
         y: Tensor = self.experts(x, ids - held.start, weights if headroom == 1 else weights / headroom, **told)
         return y
 
@@ -71,7 +74,8 @@ class Shard:
         The ranks divide the tokens among them for the shared expert, which so counts, and costs, once.
         """
         ids, weights = self.router(x)
-        y = self._routed(x, ids, weights, self.uses_fp8(x)).to(torch.promote_types(x.dtype, torch.float32))
+        y = self._routed(x, ids, weights, **self._told(self.uses_fp8(x)))
+        y = y.to(torch.promote_types(x.dtype, torch.float32))
         if (headroom := self.headroom(x.dtype)) != 1:
             y *= headroom
         if self.shared is not None:
@@ -97,7 +101,7 @@ class Shard:
     def serve(self, x: Tensor, routing: Tensor, fp8: bool = False) -> Tensor:
         """The answer to each row that has arrived. `fp8` is what `uses_fp8` told their sender."""
         top_k = routing.shape[1] // 2
-        return self._routed(x, routing[:, :top_k], routing.view(torch.float32)[:, top_k:], fp8)
+        return self._routed(x, routing[:, :top_k], routing.view(torch.float32)[:, top_k:], **self._told(fp8))
 
     def collect(self, answers: Tensor, outbox: Outbox) -> Tensor:
         """The sum of each token's answers, in fp32 and in slot order."""
