@@ -72,16 +72,25 @@ struct Fp8 : ScalesByRow {
     if (wanted & lane < count) scales[block + lane] = lane == 0 ? scale : 0.0f;
   }
 
-  // Each run of 16 lanes quantises one block of a token of `width`; a lane has the 8 values from `column` on.
-  template <class Element>
-  static MOE_DEVICE void quantize(uint4 packed, char* token, int column, int width, bool wanted) {
-    const auto [scale, inverse] = scale_for<Element>(lanes_max<16>(largest(packed)));
-    const auto* values = reinterpret_cast<const Element*>(&packed);
-    alignas(8) __nv_fp8x2_storage_t pairs[4];
+  // Each run of 16 / kVectors lanes quantises one block of a token of `width`. A lane has the 8 values from `column`
+  // on, and those at the same place in the block's other parts.
+  template <class Element, int kVectors>
+  static MOE_DEVICE void quantize(const uint4 (&packed)[kVectors], char* token, int column, int width, bool wanted) {
+    constexpr int kLanes = 16 / kVectors;
+    u32 top = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = round_pair(float(values[2 * i]), float(values[2 * i + 1]), inverse);
-    if (wanted && column < width) *reinterpret_cast<uint2*>(token + column) = reinterpret_cast<const uint2&>(pairs);
-    store_scale(scale, token, column, width, threadIdx.x % 16, wanted);
+    for (const uint4& vector : packed) top = max(top, largest(vector));
+    const auto [scale, inverse] = scale_for<Element>(lanes_max<kLanes>(top));
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const auto* values = reinterpret_cast<const Element*>(packed + v);
+      alignas(8) __nv_fp8x2_storage_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = round_pair(float(values[2 * i]), float(values[2 * i + 1]), inverse);
+      const int at = column + v * kLanes * 8;
+      if (wanted && at < width) *reinterpret_cast<uint2*>(token + at) = reinterpret_cast<const uint2&>(pairs);
+    }
+    store_scale(scale, token, column, width, threadIdx.x % kLanes, wanted);
   }
 };
 
@@ -112,7 +121,7 @@ struct QuantizeTokens {
 #pragma unroll
     for (int v = 0; v < C::kVectors; ++v) {
       char* out = args.out + token * Fp8::token_bytes(args.width);
-      Fp8::quantize<typename C::Element>(loaded[v], out, column(v), args.width, true);
+      Fp8::quantize<typename C::Element, 1>({loaded[v]}, out, column(v), args.width, true);
     }
     early.end();
   }

@@ -3,8 +3,9 @@
 // Each weight row has a unit, a power of two that follows its largest scale, and each token has one scale. Both
 // multiply the finished sums, so the loop over the depth only adds. A weight is e4m3(fp16(code * fp16(scale / unit))).
 //
-// A quantised token is its values, padded to 128 bytes, and then its scale. Each run of 32 values is in the order in
-// which the format's words give their weights.
+// A lane takes one run of 32 weights out of each 128 of a row, so that what follows from a scale serves four words.
+// Word j goes to the j-th MMA. A quantised token has its values in that order, zeros up to a multiple of 128, and its
+// scale.
 #pragma once
 
 #include "formats/fp8.cuh"
@@ -36,14 +37,14 @@ MOE_DEVICE u32 to_e4m3(__half2 low, __half2 high) {
 //   magnitude(stored)     of the largest scale in it, as bits that order as the scales do, and
 //   as_float(magnitude)
 //   kUnit                 a unit over the binade of the largest scale
-//   narrow(...)           a word's weights, as the low and the high half of the depth of an MMA
-//   channel(k)            the value of a run that is k-th in that depth
+//   Run                   is made of a stage's scales, a run's group and row, and the inverse of the row's unit
+//   Run::narrow(word)     gives a word's eight weights; the b-th is value channel(b) + 2 j of the run, for word j
 template <class Base>
 struct Narrowing;
 
 struct ByPairs {
   static constexpr float kUnit = 0.5f;
-  static constexpr int channel(int k) { return k / 16 * 16 + k / 2 % 2 * 8 + k / 4 % 4 * 2 + k % 2; }
+  static constexpr int channel(int b) { return b / 2 * 8 + b % 2; }
 };
 
 template <int kGroup_, bool kZeroPoints, class Scale>
@@ -53,99 +54,128 @@ struct Narrowing<Int4<kGroup_, kZeroPoints, Scale>> : ByPairs {
   static MOE_DEVICE u32 magnitude(u32 stored) { return stored & 0x7fff; }
   static MOE_DEVICE float as_float(u32 magnitude) { return float(bit_cast<Scale>(Stored(magnitude))); }
 
-  // In fp16, the last place of 1024 is worth 1, and that of 64 a sixteenth.
-  template <class Fetched>
-  static MOE_DEVICE uint2 narrow(const Fetched& fetched, int m, float inverse) {
-    const __half2 ratio = __float2half2_rn(float(fetched.scales[m]) * inverse);
-    const auto pair = [&](int p) {
-      const u32 place = 0x00010001 << p % 2 * 4, base = p % 2 ? 0x54005400 : 0x64006400;
-      const u32 q = masked_xor(fetched.words[m] >> p / 2 * 8, 15 * place, base);
-      return __hmul2(__hsub2(bit_cast<__half2>(q), bit_cast<__half2>(base + place * fetched.zeros[m])), ratio);
-    };
-    return {to_e4m3(pair(0), pair(1)), to_e4m3(pair(2), pair(3))};
-  }
+  struct Run {
+    __half2 ratio;
+    u32 zero = 8;
+
+    template <class Scales>
+    MOE_DEVICE Run(const Scales& groups, int group, int row, float inverse) {
+      ratio = __float2half2_rn(float(groups.scales.values[group][row]) * inverse);
+      if constexpr (kZeroPoints) zero = groups.zeros.values[group][row];
+    }
+
+    // In fp16, the last place of 1024 is worth 1, and that of 64 a sixteenth.
+    MOE_DEVICE uint2 narrow(u32 word) const {
+      const auto pair = [&](int p) {
+        const u32 place = 0x00010001 << p % 2 * 4, base = p % 2 ? 0x54005400 : 0x64006400;
+        const u32 q = masked_xor(word >> p / 2 * 8, 15 * place, base);
+        return __hmul2(__hsub2(bit_cast<__half2>(q), bit_cast<__half2>(base + place * zero)), ratio);
+      };
+      return {to_e4m3(pair(0), pair(1)), to_e4m3(pair(2), pair(3))};
+    }
+  };
 };
 
-struct E2m1Pairs : ByPairs {
-  // `ratios` are those of the first and the second 16 values, times 2^14, by which an e2m1 in fp16 is too small.
-  static MOE_DEVICE uint2 narrow_word(u32 word, __half2 ratios) {
-    const auto pair = [&](int p) {
-      const u32 sign = (p < 3 ? word << 3 * p : word << 1) & 0x80008000;
-      const u32 bits = p < 3 ? masked_or(word << 3 * p + 3, 0x0e000e00, sign)
-                             : masked_or(word >> 2, 0x08000800, masked_or(word >> 1, 0x06000600, sign));
-      return __hmul2(bit_cast<__half2>(bits), p < 2 ? __low2half2(ratios) : __high2half2(ratios));
-    };
-    return {to_e4m3(pair(0), pair(1)), to_e4m3(pair(2), pair(3))};
-  }
-  static MOE_DEVICE u32 masked_or(u32 word, u32 mask, u32 bits) { return masked_xor(word, mask, bits); }
-};
-
-template <>
-struct Narrowing<Nvfp4> : E2m1Pairs {
-  using Stored = unsigned short;
+// An e2m1's eight magnitudes are a table, of which one instruction reads four. See mxfp4.cuh for a word's bits.
+struct E2m1Table {
   static constexpr int kGroup = 32;
-  static MOE_DEVICE u32 magnitude(u32 stored) { return max(stored & 0x7f, stored >> 8 & 0x7f); }
-  static MOE_DEVICE float as_float(u32 magnitude) { return 256.0f * float(bit_cast<fp16>(Stored(magnitude << 7))); }
+  static constexpr int channel(int b) { return (b % 4 == 3 ? 3 : 2 - b % 4) * 8 + b / 4; }
 
-  static MOE_DEVICE uint2 narrow(const Nvfp4::Fetched& fetched, int m, float inverse) {
-    u32 spread;  // each byte and its sign in a half
-    asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(spread) : "r"(fetched.scales[m]));
-    const float2 small = __half22float2(bit_cast<__half2>(spread << 7 & 0xbf80bf80));
-    inverse *= 0x1p22f;
-    return narrow_word(fetched.words[m], __floats2half2_rn(small.x * inverse, small.y * inverse));
+  static MOE_DEVICE u32 look_up(uint2 table, u32 places) {
+    u32 magnitudes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(magnitudes) : "r"(table.x), "r"(table.y), "r"(places));
+    return magnitudes;
   }
-};
 
-#ifdef X_PAIRS
-template <>
-struct Narrowing<Mxfp4> : E2m1Pairs {
-  using Stored = unsigned char;
-  static constexpr int kGroup = 32;
-  static MOE_DEVICE u32 magnitude(u32 stored) { return stored; }
-  static MOE_DEVICE float as_float(u32 magnitude) { return __uint_as_float(magnitude << 23); }
-  static MOE_DEVICE uint2 narrow(const Mxfp4::Fetched& fetched, int m, float inverse) {
-    return narrow_word(fetched.words[m], __float2half2_rn(Mxfp4::scale(fetched, m) * (inverse * 0x1p14f)));
-  }
-};
-#else
-// A scale only moves the exponent, so the eight magnitudes are a table, which one instruction reads four times. All are
-// normal e4m3 for twelve scales. A scale below those counts as the least of them.
-template <>
-struct Narrowing<Mxfp4> {
-  using Stored = unsigned char;
-  static constexpr int kGroup = 32;
-  static constexpr float kUnit = 0x1p-6f;
-  static MOE_DEVICE u32 magnitude(u32 stored) { return stored; }
-  static MOE_DEVICE float as_float(u32 magnitude) { return __uint_as_float(magnitude << 23); }
-  static constexpr int channel(int k) { return (k % 4 == 3 ? 3 : 2 - k % 4) * 8 + k / 4 % 4 * 2 + k / 16; }
-
-  static MOE_DEVICE uint2 narrow(const Mxfp4::Fetched& fetched, int m, float inverse) {
-    const u32 word = fetched.words[m], step = max(int(fetched.scales[m] + (bit_cast<u32>(inverse) >> 23)) - 249, 0);
-    const u32 low = 0x14100800 + step * 0x08080800, high = 0x24201c18 + step * 0x08080808;
+  // `magnitudes(places)` takes those of pairs 2, 1, 0 and 3, a nibble each.
+  template <class Magnitudes>
+  static MOE_DEVICE uint2 narrow(u32 word, Magnitudes magnitudes) {
     const u32 places = masked_xor(word << 2, 0x37003700, masked_xor(word << 1, 0x40704070, word & 0x00070007));
     const u32 signs = word & 0xd200d200;
     // One product takes a byte's four signs to the tops of four bytes; its carries stop short of those.
     const auto four = [&](u32 places, u32 signs) {
-      u32 magnitudes;
-      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(magnitudes) : "r"(low), "r"(high), "r"(places));
-      return masked_xor(signs * 0x02010840, 0x80808080, magnitudes);
+      return masked_xor(signs * 0x02010840, 0x80808080, magnitudes(places));
     };
     return {four(places, __byte_perm(signs, 0, 0x4441)), four(places >> 16, signs >> 24)};
   }
 };
-#endif
+
+// A scale only moves the exponents, which are those of normal e4m3 for twelve scales. A smaller one counts as the last.
+template <>
+struct Narrowing<Mxfp4> : E2m1Table {
+  using Stored = unsigned char;
+  static constexpr float kUnit = 0x1p-6f;
+  static MOE_DEVICE u32 magnitude(u32 stored) { return stored; }
+  static MOE_DEVICE float as_float(u32 magnitude) { return __uint_as_float(magnitude << 23); }
+
+  struct Run {
+    uint2 table;
+
+    template <class Scales>
+    MOE_DEVICE Run(const Scales& groups, int group, int row, float inverse) {
+      const u32 step = max(int(groups.values[group][row] + (bit_cast<u32>(inverse) >> 23)) - 249, 0);
+      table = {0x14100800 + step * 0x08080800, 0x24201c18 + step * 0x08080808};
+    }
+
+    MOE_DEVICE uint2 narrow(u32 word) const {
+      return E2m1Table::narrow(word, [&](u32 places) { return look_up(table, places); });
+    }
+  };
+};
+
+// Pairs 0 and 1 have a run's first scale, and pairs 2 and 3 its second.
+template <>
+struct Narrowing<Nvfp4> : E2m1Table {
+  using Stored = unsigned short;
+  static constexpr float kUnit = 0.5f;
+  static MOE_DEVICE u32 magnitude(u32 stored) { return max(stored & 0x7f, stored >> 8 & 0x7f); }
+  static MOE_DEVICE float as_float(u32 magnitude) { return 256.0f * float(bit_cast<fp16>(Stored(magnitude << 7))); }
+
+  struct Run {
+    uint2 tables[2];
+
+    template <class Scales>
+    MOE_DEVICE Run(const Scales& groups, int group, int row, float inverse) {
+      const u32 stored = groups.values[group][row];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const u32 byte = stored >> 8 * i;
+        const float small = float(bit_cast<fp16>(Stored((byte & 0x7f) << 7 | (byte & 0x80) << 8)));
+        const __half2 ratio = __float2half2_rn(small * (256.0f * inverse));
+        const auto pair = [&](float low, float high) { return __hmul2(__floats2half2_rn(low, high), ratio); };
+        tables[i] = {to_e4m3(pair(0.0f, 0.5f), pair(1.0f, 1.5f)), to_e4m3(pair(2.0f, 3.0f), pair(4.0f, 6.0f))};
+      }
+    }
+
+    MOE_DEVICE uint2 narrow(u32 word) const {
+      return E2m1Table::narrow(word, [&](u32 places) {
+        return __byte_perm(look_up(tables[0], places), look_up(tables[1], places), 0x7214);
+      });
+    }
+  };
+};
 
 template <class Base>
 struct Fp8Tokens : Base, Narrowing<Base> {
   static constexpr bool kFp8Tokens = true;
+  static constexpr int kRowBytes = Fp8::kBlock / 2;
 
-  // The fragments of a slab's two MMAs. `inverses` are those of the units of this lane's two rows.
-  static MOE_DEVICE void narrow_slab(u32 (&fragments)[2][4], const typename Base::Fetched& fetched,
-                                     const float* inverses) {
+  // The fragments of a block's four MMAs. `inverses` are those of the units of this lane's two rows.
+  template <class Scales>
+  static MOE_DEVICE void narrow_block(Fragments& fragments, const char* block, const Scales& scales,
+                                      const float* inverses) {
+    const int first = threadIdx.x / 32 % 4 * 16 + lane_index() / 4, mine = lane_index() % 4;
 #pragma unroll
-    for (int m = 0; m < 4; ++m) {
-      const uint2 halves = Narrowing<Base>::narrow(fetched, m, inverses[m % 2]);
-      fragments[m / 2][m % 2] = halves.x, fragments[m / 2][2 + m % 2] = halves.y;
+    for (int half = 0; half < 2; ++half) {
+      const uint4 words =
+          *reinterpret_cast<const uint4*>(block + swizzled<kRowBytes>(first, 16 * mine) + half * 8 * kRowBytes);
+      const typename Narrowing<Base>::Run run(scales, 32 * mine / Narrowing<Base>::kGroup, first + 8 * half,
+                                              inverses[half]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint2 eight = run.narrow((&words.x)[j]);
+        fragments[j][half] = eight.x, fragments[j][2 + half] = eight.y;
+      }
     }
   }
 

@@ -65,17 +65,33 @@ struct NarrowTokens {
     const int* offsets;  // unless null, the rows are only those of its `experts`
     i64 stride;
     int rows, width, experts;
-    int lanes, each;  // threads a row, and rows a block
+    int lanes, each;  // threads a row, in fours, and rows a block
     int early;
   };
 
+  // In four lanes, which hold a block of 128: lane j comes to hold the j-th MMA's values.
   static MOE_DEVICE void store(char* to, const Run& run, float inverse) {
-    const auto value = [&](int k) { return float(reinterpret_cast<const Element*>(&run)[C::Format::channel(k)]); };
-    alignas(16) __nv_fp8x2_storage_t pairs[16];
+    u32 words[2][4];  // [half of an MMA's depth][the MMA, and then the run]
 #pragma unroll
-    for (int i = 0; i < 16; ++i) pairs[i] = Fp8::round_pair(value(2 * i), value(2 * i + 1), inverse);
+    for (int i = 0; i < 8; ++i) {
+      const auto value = [&](int b) {
+        return float(reinterpret_cast<const Element*>(&run)[C::Format::channel(i / 4 * 4 + b) + i % 4 * 2]);
+      };
+      words[i / 4][i % 4] =
+          Fp8::round_pair(value(0), value(1), inverse) | u32(Fp8::round_pair(value(2), value(3), inverse)) << 16;
+    }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(pairs)[i];
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int distance = 1 + i / 2, low = i % 2 * (3 - distance);
+        const bool upper = threadIdx.x & distance;
+        u32 &first = words[half][low], &second = words[half][low + distance];
+        const u32 got = __shfl_xor_sync(0xfu << (lane_index() & 28), upper ? first : second, distance);
+        first = upper ? got : first, second = upper ? second : got;
+      }
+      reinterpret_cast<uint4*>(to)[half] = {words[half][0], words[half][1], words[half][2], words[half][3]};
+    }
   }
 
   static MOE_DEVICE u32 largest(const Run& run) {
@@ -87,14 +103,16 @@ struct NarrowTokens {
     __shared__ u32 tops[C::kThreads];
     tops[threadIdx.x] = 0;
     const Early early(args.early);
-    const int place = threadIdx.x / args.lanes, lane = threadIdx.x % args.lanes, runs = args.width / 32;
+    const int place = threadIdx.x / args.lanes, lane = threadIdx.x % args.lanes,
+              runs = C::Format::scale_offset(args.width) / 32;
     const int end = args.offsets ? args.offsets[args.experts] : args.rows;
     const i64 row = (args.offsets ? args.offsets[0] : 0) + i64(blockIdx.x) * args.each + place;
     const bool live = place < args.each && row < end;
     const Run* x = reinterpret_cast<const Run*>(args.x + row * args.stride);
-    const Run first = live ? x[lane] : Run{};
+    const auto load = [&](int i) { return live && 32 * i < args.width ? x[i] : Run{}; };
+    const Run first = load(lane);
     u32 top = largest(first);
-    for (int i = lane + args.lanes; live && i < runs; i += args.lanes) top = max(top, largest(x[i]));
+    for (int i = lane + args.lanes; live && i < runs; i += args.lanes) top = max(top, largest(load(i)));
     const u32 same = __match_any_sync(kAllLanes, place);
     top = __reduce_max_sync(same, top);
     __syncthreads();
@@ -104,7 +122,7 @@ struct NarrowTokens {
       const auto [scale, inverse] = Fp8::scale_for<Element>(tops[place]);
       char* out = args.out + row * (C::Format::scale_offset(args.width) + 128);
       store(out + 32 * lane, first, inverse);
-      for (int i = lane + args.lanes; i < runs; i += args.lanes) store(out + 32 * i, x[i], inverse);
+      for (int i = lane + args.lanes; i < runs; i += args.lanes) store(out + 32 * i, load(i), inverse);
       if (lane == 0) *reinterpret_cast<float*>(out + C::Format::scale_offset(args.width)) = scale;
     }
     early.end();

@@ -106,9 +106,6 @@ struct Epilogue {
     for (int i = 0; i < kPassTokens; i += kTokensAtOnce) {
       const uint4 values = *staged(staging, token + i, vector);
       if (first + i >= rows) continue;
-#ifdef X_NOSTORE
-      if (first > 0 && values.x != 0x12345678) continue;
-#endif
       const i64 place = C::kCohorts ? i64(__ldca(order + work.row + token + first + i)) * gemm.columns
                                     : u32((first + i) * gemm.columns);
       *reinterpret_cast<uint4*>(out + place) = values;
@@ -129,8 +126,8 @@ struct Epilogue {
     for (int i = 0; i < 2; ++i) {
       const int row = first + token(i);
       char* out = static_cast<char*>(gemm.out) + i64(work.row + row) * C::Format::token_bytes(gemm.columns);
-      C::Format::template quantize<Element>(values[i], out, (Op::kGated ? work.column : column) + vector * 8,
-                                            gemm.columns, row < work.rows);
+      C::Format::template quantize<Element, 1>({values[i]}, out, (Op::kGated ? work.column : column) + vector * 8,
+                                               gemm.columns, row < work.rows);
     }
   }
 
@@ -151,9 +148,6 @@ struct Epilogue {
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += kPassTokens) {
       if (first >= work.rows) break;
-#ifdef X_NOEPI
-      if (first > 0 && args.limit != 12345.0f) break;
-#endif
       char* staging = pipe.staging[consumer][buffer ^= 1];
 #pragma unroll
       for (int octet = first / 8; octet < min((first + kPassTokens) / 8, Sums::kOctets); ++octet) {

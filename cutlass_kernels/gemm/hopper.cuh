@@ -182,34 +182,18 @@ struct Products {
     finish<0>(sums);
   }
 
-  // Starts a block's products over a slab of narrowed weights. The other block's may still run.
-  static MOE_DEVICE void add_narrowed(float* sums, u32 (&fragments)[2][4], u32 tokens, int half) {
+  // Starts to add a block's products over 128 narrowed weights.
+  static MOE_DEVICE void add_narrowed(float* sums, Fragments& fragments, u32 tokens) {
     using Mma = decltype(cute::GMMA::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
 #pragma unroll
-    for (int j = 0; j < 8; ++j) cute::warpgroup_fence_operand(fragments[j / 4][j % 4]);
+    for (int j = 0; j < 16; ++j) cute::warpgroup_fence_operand(fragments[j / 4][j % 4]);
+    const cute::uint64_t b = descriptor(tokens, 0);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
+    for (int k = 0; k < 4; ++k) {
       const u32(&a)[4] = fragments[k];
-      mma<Mma>(Registers{}, sums, true, a[0], a[1], a[2], a[3], descriptor(tokens, 2 * half + k));
+      mma<Mma>(Registers{}, sums, true, a[0], a[1], a[2], a[3], moved(b, 32 * k));
     }
-    cute::warpgroup_commit_batch();
-  }
-
-  // Starts a product over 128 e4m3 values.
-  static MOE_DEVICE void start_fp8(float (&product)[kWidth / 2], const u32 (&a)[4][4], u32 b) {
-    using Mma = decltype(cute::GMMA::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < 4; ++k)
-      mma<Mma>(Registers{}, product, k > 0, a[k][0], a[k][1], a[k][2], a[k][3], descriptor(b, k));
-    cute::warpgroup_commit_batch();
-  }
-  static MOE_DEVICE void start_fp8(float (&product)[kWidth / 2], u32 a, u32 b) {
-    using Mma = decltype(cute::GMMA::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Shape>());
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < 4; ++k) mma<Mma>(Registers{}, product, k > 0, descriptor(a, k), descriptor(b, k));
     cute::warpgroup_commit_batch();
   }
 

@@ -6,9 +6,6 @@
 
 #include "gemm/row_factors.cuh"
 
-#ifndef X_DRAIN
-#define X_DRAIN 160
-#endif
 namespace moe {
 
 template <class C, bool kTransposed, int kWidth = C::kTokenStep>
@@ -71,42 +68,33 @@ struct Mainloop {
     }
   }
 
-  // Each block's slab is narrowed while the one before it is multiplied, across stages too. The last stage stays held.
+  // Each block's weights are narrowed while the other's are multiplied, across stages too. The first stage has landed,
+  // and the last stays held. WGMMAs that are in flight from one turn of the loop to the next would be serialised.
   static MOE_DEVICE void run_narrowed(P& pipe, Cursor<C::kStages>& cursor, int steps, int consumer, Sums& sums,
                                       const SumFactors<C>& factors) {
-    u32 fragments[2][2][4];
-    int step = 0;
+    static_assert(P::kTokenSlabs == 1);
+    Fragments fragments[2];
+    const auto narrow = [&](int block) MOE_INLINE {
+      Format::narrow_block(fragments[block], pipe.stages[cursor.index].weights[2 * consumer + block][0],
+                           pipe.scales[cursor.index][2 * consumer + block], factors.inverses + 2 * block);
+    };
+    narrow(0);
 #pragma unroll 1
     do {
-      pipe.wait_for_stage(cursor);
       const int stage = cursor.index;
-      const auto fetch = [&](int i) MOE_INLINE {
-        const int block = 2 * consumer + i % 2;
-        return Format::template fetch<P::kBoxBytes, false>(shared_address(pipe.stages[stage].weights[block]),
-                                                           pipe.scales[stage][block], i / 2);
-      };
-      auto fetched = fetch(0);
-      constexpr bool kDrains = kWidth <= X_DRAIN;
-#pragma unroll
-      for (int i = 0; i < 2 * C::kSlabs; ++i) {
-        Multiply::template finish<1>(sums);
-        if (!kDrains && i == 1 && step > 0) pipe.release(cursor.previous());
-#ifdef X_NOCONV
-        for (int j = 0; j < 8; ++j) fragments[i % 2][j / 4][j % 4] = (fetched.words[j / 2] >> j % 2) & 0xb7b7b7b7;
-#else
-        Format::narrow_slab(fragments[i % 2], fetched, factors.inverses + i % 2 * 2);
+      const u32 tokens = shared_address(pipe.stages[stage].tokens);
+      Multiply::add_narrowed(sums.blocks[0], fragments[0], tokens);
+#ifdef X_PING
+      Multiply::template finish<0>(sums);
 #endif
-        if (i + 1 < 2 * C::kSlabs) fetched = fetch(i + 1);
-        Multiply::add_narrowed(sums.blocks[i % 2], fragments[i % 2], shared_address(pipe.stages[stage].tokens[i / 4]),
-                               i / 2 % 2);
-      }
-      if constexpr (kDrains) {
-        Multiply::template finish<0>(sums);
-        if (step + 1 < steps) pipe.release(stage);
-      }
+      narrow(1);
+      Multiply::add_narrowed(sums.blocks[1], fragments[1], tokens);
+      Multiply::template finish<1>(sums);
       cursor.advance();
-    } while (++step < steps);
-    Multiply::template finish<0>(sums);
+      if (--steps > 0) pipe.wait_for_stage(cursor), narrow(0);
+      Multiply::template finish<0>(sums);
+      if (steps > 0) pipe.release(stage);
+    } while (steps > 0);
   }
 
   static MOE_DEVICE void run(P& pipe, Cursor<C::kStages>& cursor, const Gemm& gemm, const Work& work, int consumer,

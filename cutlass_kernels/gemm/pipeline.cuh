@@ -51,11 +51,7 @@ struct Pipeline {
   static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
   static constexpr int kTokenWarps = C::kGather ? 2 : 1;
   static constexpr int kQueueSize = 4;
-#ifdef X_BULK
-  static constexpr int kStagingBytes = 16896;
-#else
   static constexpr int kStagingBytes = 4096;
-#endif
 
   struct Stage {
     char weights[kBlocks][kBoxes][kBlockRows * kBoxBytes];

@@ -77,13 +77,14 @@ struct Products {
   template <int>
   static MOE_DEVICE void finish(Sums&) {}
 
-  static MOE_DEVICE void add_narrowed(float* sums, u32 (&fragments)[2][4], u32 tokens, int half) {
+  static MOE_DEVICE void add_narrowed(float* sums, Fragments& fragments, u32 tokens) {
 #pragma unroll
-    for (int octet = 0; octet < kWidth / 8; ++octet) {
+    for (int i = 0; i < kWidth / 4; ++i) {
+      const int half = i / (kWidth / 8), octet = i % (kWidth / 8);
       u32 b[4];
       load_tokens(b, tokens, octet, half);
-      mma_sync_e4m3(sums + 4 * octet, fragments[0], b[0], b[1]);
-      mma_sync_e4m3(sums + 4 * octet, fragments[1], b[2], b[3]);
+      mma_sync_e4m3(sums + 4 * octet, fragments[2 * half], b[0], b[1]);
+      mma_sync_e4m3(sums + 4 * octet, fragments[2 * half + 1], b[2], b[3]);
     }
   }
 

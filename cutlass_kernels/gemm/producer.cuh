@@ -29,15 +29,8 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
     });
     __syncwarp();
     if constexpr (P::kCopiesScales) {
-#ifdef X_UNROLL
-#pragma unroll
-#else
-#pragma unroll 1
-#endif
+#pragma unroll(P::kNarrows ? P::kBlocks : 1)
       for (int block = 0; block < P::kBlocks; ++block) {
-#ifdef X_NOSCALES
-        if (step > 5) break;
-#endif
         const BlockPlace place{expert, 1 + Op::kHalves, half(block), row(block), depth};
         Format::load_scales(pipe.scales[cursor.index][block], gemm, place);
         if constexpr (P::kNarrows) {
@@ -76,7 +69,8 @@ struct Gather {
       if (work.rows > 8 * kUsed) return copy<kUsed + kPassStep>(pipe, cursor, gemm, work);
     }
     const int thread = threadIdx.x % 64, byte = thread % 8 * 16,
-              row_bytes = gemm.depth * (C::Format::kFp8Tokens ? 1 : 2);
+              row_bytes = P::kNarrows ? ceil_div(gemm.depth, kSlabRowBytes) * kSlabRowBytes
+                                      : gemm.depth * (C::Format::kFp8Tokens ? 1 : 2);
     const char* in = static_cast<const char*>(gemm.input);
 #pragma unroll 1
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.advance()) {

@@ -100,9 +100,6 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
       run_tile(pipe, kernel, cursor, buffer, gemm, work, consumer, tuning.activation, order);
     }
   });
-#ifdef X_BULK
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-#endif
 }
 
 template <class C, class Kernel>

@@ -1,16 +1,14 @@
 // The consumers of a wide FP8 tile on sm_90a, which is turned: tokens are on the MMA's M side, and weights on its N
 // side.
 //
-// Each slab's product has its own scales, so it is made apart and then added. Turned, a lane holds two tokens, and
-// needs four scales a step in place of 64. A consumer takes 64 tokens and all four blocks of weights, and adds one
-// block's product while the next is made. A warp holds whole rows, so it quantises and stores them alone.
+// Each slab's product has its own scales, so it is made apart and then added, while the other consumer has the tensor
+// cores. Turned, a lane holds two tokens, and needs four scales a step in place of 64. A consumer takes 64 tokens and
+// all four blocks of weights, two at a time; one at a time, with the next in flight, is no faster. A warp holds whole
+// rows, so it quantises and stores them alone.
 #pragma once
 
 #include "gemm/instructions.cuh"
 
-#ifndef X_MODE
-#define X_MODE 0
-#endif
 namespace moe {
 
 template <class C, class Op>
@@ -18,7 +16,6 @@ struct Turned {
   using P = Pipeline<C>;
   using Element = typename C::Element;
   using Format = typename C::Format;
-  using Multiply = Products<C, kBlockRows>;
   static_assert(P::kBlocks == 4 && P::kTokenSlabs == 1 && !Op::kInterleaved);
 
   // [block][4 * octet + 2 * half + i]: token 8 * half + lane / 4 of the warp, weight row 8 * octet + 2 * (lane % 4) +
@@ -28,18 +25,12 @@ struct Turned {
   MOE_DEVICE void add_step(P& pipe, const Cursor<C::kStages>& cursor, int consumer) {
     auto& stage = pipe.stages[cursor.index];
     const u32 tokens = shared_address(stage.tokens) + consumer * kBlockRows * kSlabRowBytes;
-#if X_MODE == 0
-    u32 fragments[4][4];
-#pragma unroll
-    for (int k = 0; k < 4; ++k) load_fragment<kSlabRowBytes>(fragments[k], tokens, 32 * k);
-#endif
     float2 scales[2];
 #pragma unroll
     for (int set = 0; set < 2; ++set) {
       scales[set] = reinterpret_cast<float2*>(
           pipe.scale_products(cursor.index, cursor.phase, set))[(threadIdx.x - kWarpgroupThreads) / 4];
     }
-#if X_MODE == 2
     float product[64];
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
@@ -52,33 +43,6 @@ struct Turned {
         sums[block][i % 32] = fmaf(product[i], i & 2 ? scale.y : scale.x, sums[block][i % 32]);
       }
     }
-#else
-    float products[2][32];
-    const auto start = [&](int block) MOE_INLINE {
-#if X_MODE == 0
-      Multiply::start_fp8(products[block % 2], fragments, shared_address(stage.weights[block]));
-#else
-      Multiply::start_fp8(products[block % 2], tokens, shared_address(stage.weights[block]));
-#endif
-    };
-    start(0);
-#pragma unroll
-    for (int block = 0; block < 4; ++block) {
-      if (block < 3) {
-        start(block + 1);
-        cute::warpgroup_wait<1>();
-      } else {
-        cute::warpgroup_wait<0>();
-        pipe.release(cursor.index);
-      }
-      Multiply::fence(products[block % 2]);
-      const float2& scale = scales[Op::kGated ? block % 2 : block / 2];
-#pragma unroll
-      for (int i = 0; i < 32; ++i)
-        sums[block][i] = fmaf(products[block % 2][i], i & 2 ? scale.y : scale.x, sums[block][i]);
-      Multiply::fence(sums[block]);
-    }
-#endif
   }
 
   // Calls `apply(sum, value)` with each weight row's value from a table [experts, weight rows], or 0 past the last row.
@@ -141,28 +105,6 @@ struct Turned {
       rows.store(2 * (work.column + part * kBlockRows), 2 * gemm.columns);
     }
   }
-
-#ifdef X_BULK
-  MOE_DEVICE void store_bulk(char* staging, char* out, const Gemm& gemm, const Work& work) const {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-    __syncwarp();
-    char* mine = staging + lane_index() % 16 * 528;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const auto two = [&](int m) { return outputs(i / 4, i % 4 * 2 + m / 2, m % 2, {}); };
-      cute::SM90_U32x4_STSM_N::copy(two(0), two(1), two(2), two(3),
-                                    *reinterpret_cast<cute::uint128_t*>(mine + 32 * i + lane_index() / 16 * 16));
-    }
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (out && lane_index() < 16) {
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(out + 2 * work.column),
-                   "r"(shared_address(mine)), "r"(2 * min(256, gemm.columns - work.column))
-                   : "memory");
-    }
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-  }
-#endif
 
   // `token(row)` is where one of the warp's rows lies, or null.
   template <class Token>
@@ -227,11 +169,7 @@ struct Turned {
     if constexpr (kQuantizes) {
       tile.quantize(rows, token, gemm, work, args);
     } else {
-#ifdef X_BULK
-      tile.store_bulk(rows.staging, token(lane_index() % 16), gemm, work);
-#else
       tile.store(rows, gemm, work);
-#endif
     }
   }
 };

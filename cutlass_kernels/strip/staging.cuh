@@ -70,7 +70,7 @@ MOE_DEVICE bool stage_input(char* staged, const Gemm& gemm, const Window window,
       const uint4 v = kPublished ? uint4{~loaded[i].x, ~loaded[i].y, ~loaded[i].z, ~loaded[i].w} : loaded[i];
       char* row = staged + window.vectors.quotient(index) * window.stride;
       if constexpr (Format::kFp8Tokens) {
-        Format::template quantize<Element>(v, row, column, 8 * window.vectors.value, index < all);
+        Format::template quantize<Element, 1>({v}, row, column, 8 * window.vectors.value, index < all);
       } else if (index < all) {
         *reinterpret_cast<uint4*>(row + 2 * column) = v;
       }

@@ -8,9 +8,10 @@ from torch import Tensor
 from moe_layer.formats import e2m1
 from moe_layer.formats.base import Format, Projection, Shape
 from moe_layer.formats.fp8_block import round_blocks
+from moe_layer.formats.mxfp4 import Mxfp4
 from moe_layer.formats.nibbles import NibbleFormat
 
-_LEAST_SCALE = 2.0**-100
+_LEAST_SCALE, _LEAST_RATIO = 2.0**-100, 2.0**-11
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,8 +54,10 @@ class Fp8Tokens(Format):
         return round_blocks(x, x.detach()[..., None, :])
 
     def dequantize(self, plain: Projection) -> Tensor:
-        """The weight as the product sees it: e4m3, in a unit that puts a row's largest scale between 2 and 4."""
+        """The weight as the product sees it: e4m3, in a unit that follows its row's largest scale."""
         codes, scales = self.base.factors(plain)
-        unit = e2m1.binade(scales.abs().amax(-2, keepdim=True).clamp_(min=_LEAST_SCALE)) / 2
-        values = codes.mul_((scales / unit).half()).half().to(torch.float8_e4m3fn).float()
-        return values.mul_(self.base.over_global_scales(unit, plain)).flatten(-2)
+        binade = e2m1.binade(scales.abs().amax(-2, keepdim=True).clamp_(min=_LEAST_SCALE))
+        if isinstance(self.base, Mxfp4):  # exact, with as many scales as an e4m3's exponent has room for
+            return codes.mul_(scales.maximum(binade * _LEAST_RATIO)).flatten(-2)
+        values = codes.mul_((scales / (binade / 2)).half()).half().to(torch.float8_e4m3fn).float()
+        return values.mul_(self.base.over_global_scales(binade / 2, plain)).flatten(-2)

@@ -9,7 +9,7 @@ With an expert cache, `place` follows the logits or the routing, and the rest is
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -83,12 +83,15 @@ class Call(NamedTuple):
 
 
 def _launch_streams(
-    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: bytes, ids: dict[str, int]
-) -> None:
+    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, quantized: Matrix | None, rule: bytes,
+    ids: dict[str, int],
+) -> None:  # fmt: skip
     """From the ids, or the logits, to each expert's outputs and each slot's row among them."""
     shape, (gate_up, down, *shared_weights) = call.shape, call.weights
     (_, _, hidden, _, packing), slots = shape.down, call.tokens * shape.top_k
-    source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized) if packing.fp8_tokens else x
+    source = quantized or x
+    if packing.fp8_tokens and not quantized:
+        source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized)
     routed, shared = Bank(gate_up, down, source, slots, at.activations, at.outputs), None
     if shared_weights:
         shared = Bank(shared_weights[0], shared_weights[1], x, call.tokens, at.shared_activations, at.shared_outputs)
@@ -106,9 +109,12 @@ def enqueue(
     start, y, scratch, first, second = addresses
     at = Scratch(*(scratch + offset for offset in offsets))
     routing, tokens, gate = call.routing, call.tokens, call.shared_gate
-    _, experts, hidden, _, _ = (shape := call.shape).down
+    _, experts, hidden, _, packing = (shape := call.shape).down
     x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.cleared}
-    early = bool(plan.tiles and plan.route and shape.down.packing.fp8_tokens) and call.cache is None
+    quantized = None  # x, if the logits kernel quantises it. The strip kernel does that for itself.
+    if packing.promotes and call.own_logits and not plan.strips:
+        quantized = (at.quantized, tokens, packing.token_bytes(hidden))
+    early = bool(plan.tiles and plan.route and packing.fp8_tokens) and not (quantized or call.cache)
 
     if isinstance(routing, Given):
         ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
@@ -118,7 +124,9 @@ def enqueue(
         config, selection_bias, linear, dtype = routing
         if linear is not None or gate:
             results = {"logits": at.logits, "gate_logits": at.gate_logits, "counters": COUNTERS.pack(**counters)}
-            launch_logits(queue, x, hidden, call.dtype, linear, gate, **results)
+            launch_logits(
+                queue, x, hidden, call.dtype, linear, gate, **results, quantized=at.quantized if quantized else 0
+            )
         logits = first if linear is None else at.logits
         rule = rule_args(
             config, logits=logits, stride=experts, dtype=dtype, tokens=tokens, selection_bias=selection_bias
@@ -143,14 +151,14 @@ def enqueue(
             **ids, weights=weights[0], weights_dtype=weights[1], gate=at.gate_logits if gate else 0,
         )  # fmt: skip
         return
-    combine = {
+    combine: dict[str, Any] = {
         "x": at.outputs, "x_rows": tokens * shape.top_k, "rows": at.rows, "rows_dtype": _INT32, "y": y,
         "weights": weights[0], "weights_dtype": weights[1], "gate": at.gate_logits if gate else 0,
         "shared": at.shared_outputs if len(call.weights) > 2 else 0,
     }  # fmt: skip
     if plan.tiles:
-        prefill = Prefill(shape, plan, at, x, call.weights, call.activation, ids, combine, early)
+        prefill = Prefill(shape, plan, at, x, quantized, call.weights, call.activation, ids, combine, early)
         return prefill.launch(queue, call.cache, spares)
     assert plan.combine is not None
-    _launch_streams(queue, call, plan, at, x, rule, ids)
+    _launch_streams(queue, call, plan, at, x, quantized, rule, ids)
     plan.combine.launch(queue, tokens, **combine, ready=at.counters + 4 * (plan.counters - 1))

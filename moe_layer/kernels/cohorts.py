@@ -10,7 +10,7 @@ from moe_layer.jit.launch import Kernel
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels.device import Device, device_at
 from moe_layer.kernels.dispatching import MAX_BLOCKS, launch_dispatch
-from moe_layer.kernels.gemms import SLAB_DEPTH, Gemm
+from moe_layer.kernels.gemms import Gemm
 from moe_layer.kernels.memory import Matrix, ceil_div, lay_out
 from moe_layer.kernels.source import DTYPE_CODES, ELEMENTS, Constants, define
 from moe_layer.kernels.variants import COHORTS, Variant
@@ -35,12 +35,6 @@ class Lists(NamedTuple):
 def lists_at(start: int, tokens: int) -> Lists:
     words = (tokens, tokens, tokens, ceil_div(tokens, _SPREAD_TOKENS), _KEYS + 1, MAX_BLOCKS * _KEYS)
     return Lists(*(start + offset for offset in lay_out(*(4 * count for count in words))))
-
-
-def part_depth(down: Gemm, variant: Variant) -> int:
-    """Of each member in a spread row: whole steps."""
-    step = variant.slabs * SLAB_DEPTH
-    return ceil_div(down.depth, step) * step
 
 
 @cache
@@ -73,7 +67,7 @@ def launch_spread(
     tokens: int, **fields: Any,
 ) -> tuple[Matrix, bytes]:  # fmt: skip
     """The down GEMM's input, and its argument `cohorts`."""
-    packing, depth = down.packing, part_depth(down, variant)
+    packing, depth = down.packing, variant.padded(down.depth)
     stride = packing.token_bytes(down.experts * depth)
     queue.launch(
         spread_kernel(dtype, packing.fp8_tokens, device_at(queue.device)), ceil_div(tokens, _SPREAD_TOKENS),

@@ -102,6 +102,11 @@ def _plan_streams(shape: Shape, tokens: int, router: RouterConfig | None, device
     return () if None in plans else tuple(filter(None, plans))
 
 
+def _logits_kernels(shape: Shape, tokens: int, router: RouterConfig | None, device: Device) -> list[Kernel]:
+    kinds = range(1 + shape.down.packing.promotes) if router else ()
+    return [logits_kernel(shape.dtype, logits_block_tokens(tokens), device, bool(quantizes)) for quantizes in kinds]
+
+
 def _plan_cached(
     shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
 ) -> LayerPlan:
@@ -114,8 +119,9 @@ def _plan_cached(
     routes = router is not None and place_routes(experts, tokens, shape.top_k)
     place = place_kernel((router, experts) if router and routes else None, device)
     route = route_kernel(router, experts, device) if router and not routes else None
-    logits = logits_kernel(shape.dtype, logits_block_tokens(tokens), device) if router else None
-    kernels = filter(None, (*plan.kernels, place, fetch_kernel(device), route, logits))
+    kernels = filter(
+        None, (*plan.kernels, place, fetch_kernel(device), route, *_logits_kernels(shape, tokens, router, device))
+    )
     return plan._replace(route=route, place=place, overlap=None, kernels=tuple(kernels))
 
 
@@ -129,7 +135,7 @@ def plan_layer(
     if shape.slots:
         return _plan_cached(shape, tokens, router, batch_invariant, device)
     dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
-    logits = [] if router is None else [logits_kernel(dtype, logits_block_tokens(tokens), device)]
+    logits = _logits_kernels(shape, tokens, router, device)
     four = (shared_gate_up, gate_up, shared_down, down)
     may_decode = not (batch_invariant or down.packing.narrows)
     strips = plan_strips(four, tokens, top_k, router, dtype, device) if may_decode else None

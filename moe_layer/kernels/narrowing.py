@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
 from moe_layer.jit.queues import Queue
@@ -43,7 +44,7 @@ def launch_narrow(
     queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int, **fields: int
 ) -> Matrix:
     """Writes the rows of `x` as such weights multiply them."""
-    (start, rows, stride), lanes = x, min(width // 32, _TOKEN_THREADS)
+    (start, rows, stride), lanes = x, min(4 * ceil_div(width, BLOCK), _TOKEN_THREADS)
     each = max(1, 128 // lanes)
     queue.launch(
         narrow_kernel(packing, dtype, device_at(queue.device)), ceil_div(rows, each), 32 * ceil_div(each * lanes, 32),

@@ -44,6 +44,11 @@ class Packing(NamedTuple):
         return self.fp8_tokens and self.expands
 
     @property
+    def promotes(self) -> bool:
+        """Whether each block of a token has a scale, by which its product is multiplied."""
+        return self.fp8_tokens and not self.expands
+
+    @property
     def token_item(self) -> int:
         """The bytes of each value of a row that these weights multiply."""
         return 1 if self.fp8_tokens else 2

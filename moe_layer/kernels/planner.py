@@ -7,7 +7,7 @@ import torch
 
 from moe_layer.config import RouterConfig
 from moe_layer.jit.launch import Kernel
-from moe_layer.kernels.cohorts import MOST_EXPERTS, part_depth
+from moe_layer.kernels.cohorts import MOST_EXPERTS
 from moe_layer.kernels.costs import cohort_cycles, combine_cycles, gemm_cycles, stream_cycles, strip_cycles
 from moe_layer.kernels.device import Device
 from moe_layer.kernels.gemms import KEEP_IN_L2, READ_ONCE, Gemm, LayerGemms
@@ -136,7 +136,7 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
         return None
     variants = tile_variants(down.packing, False, device)
     variant = max(variants, key=lambda each: (each.tokens, -each.cluster))._replace(cohorts=True)
-    depth = part_depth(down, variant)
+    depth = variant.padded(down.depth)
     if down.packing.token_bytes(down.experts * depth) > 2 * top_k * down.columns:
         return None
     choices = range(variant.tokens, 0, -variant.token_step)

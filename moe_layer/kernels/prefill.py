@@ -31,6 +31,7 @@ class Prefill:
     plan: LayerPlan
     at: Scratch
     x: Matrix
+    quantized: Matrix | None  # x, if an earlier kernel has written that
     weights: Sequence[Addresses]  # gate/up and down, then the shared expert's
     activation: Activation
     ids: dict[str, int]  # their address and dtype
@@ -39,7 +40,7 @@ class Prefill:
 
     def __post_init__(self) -> None:
         self.tokens, self.dtype, self.packing = self.x[1], self.shape.dtype, self.shape.down.packing
-        self.slots, self.claims, self.source = self.tokens * self.shape.top_k, 0, self.x
+        self.slots, self.claims, self.source = self.tokens * self.shape.top_k, 0, self.quantized or self.x
 
     def launch(self, queue: Queue, cache: Cache | None, spares: Sequence[Spare]) -> None:
         shape, plan, at, tokens = self.shape, self.plan, self.at, self.tokens
@@ -52,7 +53,7 @@ class Prefill:
             offsets=at.offsets, sources=at.sources, rows=at.rows,
             counters=COUNTERS.pack(data=at.counters, size=plan.tile_launches(len(groups))),
         )  # fmt: skip
-        if self.packing.fp8_tokens:
+        if self.packing.fp8_tokens and not self.quantized:
             quantize = launch_narrow if self.packing.narrows else launch_quantize
             self.source = quantize(
                 queue, self.x, shape.gate_up.depth, self.dtype, self.packing, at.quantized, early=self.early
@@ -85,17 +86,22 @@ class Prefill:
         """Both GEMMs of a run of experts."""
         at, plan, packing, (gate_up, down) = self.at, self.plan, self.packing, weights[:2]
         runs: dict[str, Any] = {"offsets": at.offsets + 4 * places.start, "experts": len(places)}
-        launch, width = partial(self._tile, queue, rows=self.slots, **runs), down.gemm.depth
+        width = down.gemm.depth
         middle = (at.activations, self.slots, packing.activation_bytes(width))
         if packing.narrows:
             launch_units(queue, gate_up, at.gate_up_units, self.early)
-            launch_units(queue, down, at.down_units, self.early)
-        launch(0, gate_up, self.source, at.activations, sources=at.sources, inverses=at.gate_up_units)
+        self._tile(
+            queue, 0, gate_up, self.source, at.activations, **runs, rows=self.slots, sources=at.sources,
+            inverses=at.gate_up_units, leads=packing.narrows,
+        )  # fmt: skip
         if packing.narrows:
+            launch_units(queue, down, at.down_units, early=True)  # on the SMs that end first
             middle = launch_narrow(queue, middle, width, self.dtype, packing, at.narrowed, **runs)
         if plan.by_cohorts:
             return self._by_cohorts(queue, down, middle)
-        launch = partial(launch, 1, down, middle, at.outputs, inverses=at.down_units)
+        launch = partial(
+            self._tile, queue, 1, down, middle, at.outputs, **runs, rows=self.slots, inverses=at.down_units
+        )
         if plan.overlap is None:
             return launch()
         assert plan.combine is not None
@@ -108,6 +114,6 @@ class Prefill:
         source, cohorts = launch_spread(
             queue, lists_at(at.cohorts, tokens), down.gemm, tile.variant, self.dtype, activations, at.outputs, tokens,
             **self.ids, weights=self.combine["weights"], weights_dtype=self.combine["weights_dtype"], rows=at.rows,
-            top_k=self.shape.top_k, cohort_tokens=tile.tile_rows,
+            top_k=self.shape.top_k, cohort_tokens=tile.tile_rows * tile.variant.cluster,
         )  # fmt: skip
         self._tile(queue, 1, down, source, self.combine["y"], rows=tokens, experts=1, cohorts=cohorts)

@@ -28,6 +28,7 @@ from moe_layer.weights import RouterWeights
 ROUTE_THREADS = 128
 # Up to here our logits kernel beats cuBLAS, which takes longer to start but reads the operands less often.
 _OWN_LOGITS_TOKENS = 64
+_OWN_LOGITS_EXPERTS = 16  # for any number of tokens: it then reads each once
 
 
 class Linear(NamedTuple):
@@ -91,19 +92,23 @@ def route_kernel(config: RouterConfig, experts: int, device: Device) -> Kernel:
 
 
 @cache
-def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device) -> Kernel:
+def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device, quantizes: bool) -> Kernel:
     """For 8 tokens it takes few registers, so that the stream kernel can start beside it."""
     arguments = Struct(
-        ("P", "x weight? bias? gate logits? gate_logits?"), ("q", "x_stride weight_stride?"), (COUNTERS, "counters?"),
-        ("I", "across"), ("i", "tokens hidden experts? experts_per_block round?"),
+        ("P", "x weight? bias? gate logits? gate_logits? quantized?"), ("q", "x_stride weight_stride?"),
+        (COUNTERS, "counters?"), ("I", "across"), ("i", "tokens hidden experts? experts_per_block round?"),
     )  # fmt: skip
     registers = 48 if block_tokens == 8 and device.hopper else 0
-    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens}
+    constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kQuantizes": quantizes}
     return define("Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers)
 
 
 def logits_block_tokens(tokens: int) -> int:
     return 8 if tokens <= _OWN_LOGITS_TOKENS else 16
+
+
+def may_own_logits(tokens: int, experts: int, batch_invariant: bool) -> bool:
+    return batch_invariant or tokens <= _OWN_LOGITS_TOKENS or experts <= _OWN_LOGITS_EXPERTS
 
 
 def own_linear(
@@ -114,7 +119,7 @@ def own_linear(
     able = router.weight.dtype is x.dtype is not torch.float32 and hidden % 8 == 0
     if batch_invariant and not able:
         raise NotCovered("a batch-invariant router needs a 16-bit weight in x's dtype, and a width that 8 divides")
-    if not able or (tokens > _OWN_LOGITS_TOKENS and not batch_invariant):
+    if not able or not may_own_logits(tokens, len(router.weight), batch_invariant):
         return None
     weight, bias = vector_rows(router.weight), dense_address(router.bias, copies)
     start = held_address(router.weight, weight, copies)
@@ -124,14 +129,14 @@ def own_linear(
 def launch_logits(
     queue: Queue, x: Matrix, hidden: int, dtype: torch.dtype, linear: Linear | None, gate: int = 0, **fields: Any
 ) -> None:
-    """Writes the router's fp32 `logits`, the `gate_logits` of the shared expert's gate, or both."""
+    """Writes the router's fp32 `logits`, the `gate_logits` of the shared expert's gate, and x `quantized`, as asked."""
     device, (start, tokens, stride) = device_at(queue.device), x
     block_tokens, experts = logits_block_tokens(tokens), linear.experts if linear else 0
     token_blocks = ceil_div(tokens, block_tokens)
-    experts_per_block = min(8, experts * token_blocks // (device.sms + 1) + 1)
+    experts_per_block = min(block_tokens, experts * token_blocks // (device.sms + 1) + 1)
     across = ceil_div(experts, experts_per_block) + bool(gate)
     queue.launch(
-        logits_kernel(dtype, block_tokens, device), token_blocks * across, across=across,
+        logits_kernel(dtype, block_tokens, device, bool(fields.get("quantized"))), token_blocks * across, across=across,
         x=start, x_stride=stride // 2, tokens=tokens, hidden=hidden, gate=gate, experts_per_block=experts_per_block,
         **(linear._asdict() if linear else {}), **fields,
     )  # fmt: skip

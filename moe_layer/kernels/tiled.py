@@ -12,7 +12,6 @@ from moe_layer.formats.fp8_block import BLOCK
 from moe_layer.jit.launch import tensor_map
 from moe_layer.jit.queues import Queue
 from moe_layer.kernels import planner
-from moe_layer.kernels.cohorts import part_depth
 from moe_layer.kernels.combining import combine
 from moe_layer.kernels.device import NotCovered, device_at
 from moe_layer.kernels.gemms import SLAB_ROW_BYTES, Addresses, locate, locate_experts, locate_shared, tuning
@@ -44,7 +43,8 @@ def launch_tile(
 ) -> None:
     """`fields` are the kernel's other arguments. `claimed` is the address of an int that an earlier kernel cleared."""
     (_, experts, all_columns, depth, packing), (_, source_rows, stride) = weights.gemm, source
-    depth = experts * part_depth(weights.gemm, plan.variant) if plan.variant.cohorts else depth
+    if plan.variant.cohorts or packing.narrows:  # whose inputs are padded to whole steps
+        depth = plan.variant.padded(depth) * (experts if plan.variant.cohorts else 1)
     columns = columns or range(all_columns)
     if source_rows * stride >= _MAX_INPUT_BYTES:
         raise NotCovered("the GEMM kernels need an input that spans less than 64 GiB")

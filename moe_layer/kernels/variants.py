@@ -53,6 +53,10 @@ class Variant(NamedTuple):
         """In a tile."""
         return 2 * BLOCK_ROWS * self.consumers
 
+    def padded(self, depth: int) -> int:
+        """To whole steps."""
+        return ceil_div(depth, self.slabs * SLAB_DEPTH) * self.slabs * SLAB_DEPTH
+
     def weight_bytes(self, packing: Packing) -> int:
         """In a stage."""
         return self.weight_rows * self.slabs * SLAB_DEPTH * packing.bits // 8
@@ -62,7 +66,7 @@ class Variant(NamedTuple):
         tokens = self.tokens * self.slabs * SLAB_DEPTH * packing.token_item
         if packing.narrows:  # see gemm/row_factors.cuh
             tokens += 4 * (self.tokens + self.weight_rows)
-        elif packing.fp8_tokens:  # see gemm/scale_products.cuh
+        elif packing.promotes:  # see gemm/scale_products.cuh
             tokens += self.tokens * self.slabs // 2 * (16 if self.tokens > 64 else 4)
         groups = ceil_div(self.slabs * SLAB_DEPTH, packing.group) if packing.group else 0
         return self.weight_bytes(packing) + tokens + self.weight_rows * groups * packing.group_bytes + 128
