@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from moe_layer.errors import InputError, UnsupportedError
+from moe_layer.hf.transformers_internals import CACHE
 
 # Whatever the model's generation config says: one sequence, on a cache that can be handed back.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -81,10 +82,10 @@ class Chat:
 
     def _generate(self, prompt: list[int], streamer: _Streamer) -> None:
         ids = torch.tensor([prompt], device=self._model.device)
-        options = self._options | ({"past_key_values": self._cache} if self._cached else {})
+        options = self._options | ({CACHE: self._cache} if self._cached else {})
         self._cache, self._cached = None, []  # an interrupted step leaves some layers a token ahead
         output = self._model.generate(
             ids, attention_mask=torch.ones_like(ids), streamer=streamer, return_dict_in_generate=True, **options
         )
-        if (cache := output.past_key_values) is not None and self._model.config.model_type not in _CANNOT_RESUME:
+        if (cache := output.get(CACHE)) is not None and self._model.config.model_type not in _CANNOT_RESUME:
             self._cache, self._cached = cache, output.sequences[0, : cache.get_seq_length()].tolist()

@@ -54,14 +54,8 @@ def _children_first(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Modu
         yield path, module
 
 
-def _unwrapped(method: Any) -> Any:
-    """Where the `kernels` package is installed, transformers has it wrap each attention's forward."""
-    wraps = getattr(method, "__globals__", {}).get("__name__", "").startswith("kernels.")
-    return _unwrapped(getattr(method, "__wrapped__", None)) if wraps else method
-
-
 def _tried(recogniser: Callable[..., Found], module: nn.Module, *args: Any) -> Found | str:
-    if not all(is_stock(_unwrapped(method)) for method in methods_of(module).values()):
+    if not all(map(is_stock, methods_of(module).values())):
         return "its code is not transformers' own"
     try:
         return recogniser(module, *args)

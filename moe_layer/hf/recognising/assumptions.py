@@ -23,7 +23,10 @@ def methods_of(module: nn.Module) -> dict[str, FunctionType]:
 
 def is_stock(method: Any) -> bool:
     """Whether transformers or torch wrote it. Other code may hold a switch, which no probe would show."""
-    return getattr(method, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch."))
+    author = getattr(method, "__globals__", {}).get("__name__", "")
+    if author.startswith("kernels."):  # where that package is installed, transformers has it wrap forwards
+        return is_stock(getattr(method, "__wrapped__", None))
+    return author.startswith(("transformers.", "torch."))
 
 
 def settings_of(module: Any) -> dict[str, Any]:
