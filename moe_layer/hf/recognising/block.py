@@ -44,7 +44,8 @@ def plan_block(
     verdicts, key = {} if verdicts is None else verdicts, _signature(block) + repr(plan)
     if key not in verdicts:
         try:
-            verdicts[key] = _probe(block, plan)
+            # Batch invariance changes only the rounding, and is many times slower on the CPU.
+            verdicts[key] = replace(_probe(block, replace(plan, batch_invariant=False)), experts_plan=plan)
         except NotFused as reason:
             verdicts[key] = str(reason)
     return verdicts[key]
