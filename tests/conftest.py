@@ -1,5 +1,7 @@
 """The `device` fixture, and what the markers `gpu` and `large` mean."""
 
+import gc
+
 import pytest
 import torch
 
@@ -14,6 +16,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs our CUDA kernels; skipped without a GPU")
     config.addinivalue_line("markers", "large: a GPU test that needs over 2 GB or thousands of launches")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # each later collection would spend half a second on what torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

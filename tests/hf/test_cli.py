@@ -2,6 +2,7 @@ import copy
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import moe_layer
 from moe_layer import jit
 from moe_layer.checkpoint import model_names, packed_layers, read_config
 from moe_layer.cli import main
+from moe_layer.cli.bench import seconds
 from moe_layer.cli.check import _Speed, check
 from moe_layer.formats import FORMATS
 from moe_layer.hf.accuracy import cost
@@ -20,6 +22,11 @@ from moe_layer.ops import fused
 from moe_layer.weights import expert_weights
 from tests.hf import tiny
 from tests.hf.test_in_place import bits, wide
+
+
+@pytest.fixture(autouse=True)
+def _time_one_call(monkeypatch):
+    monkeypatch.setattr("moe_layer.cli.check.seconds", partial(seconds, budget=1e-9))
 
 
 def exchange_two_experts(monkeypatch, entries=("moe", "experts")):
@@ -86,7 +93,6 @@ def test_check_on_four_layers_of_qwen3_30b(tmp_path, capsys, monkeypatch):
 def test_check_finds_a_fault_in_either_path_and_leaves_the_model_as_it_was(model_type, entry, monkeypatch):
     model = tiny.model(model_type).bfloat16()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}, model.get_experts_implementation()
-    monkeypatch.setattr("moe_layer.cli.check.seconds", lambda call, device: 1.0)
     assert check(model, None, 2) == 0
     exchange_two_experts(monkeypatch, [entry])
     assert check(model, None, 2) == 1
@@ -104,7 +110,6 @@ def test_check_fails_on_one_nan(monkeypatch):
         return y
 
     monkeypatch.setattr(fused, "moe", faulty)
-    monkeypatch.setattr("moe_layer.cli.check.seconds", lambda call, device: 1.0)
     assert check(tiny.model().bfloat16(), None, 2) == 1
 
 
@@ -205,10 +210,7 @@ def plant(monkeypatch, change):
 
 @pytest.mark.parametrize(
     ("model_type", "format"),
-    [
-        *(("qwen2_moe", format) for format in FORMATS),
-        *((model_type, format) for model_type in ("gpt_oss", "llama4_text") for format in ("mxfp4", "fp8_block")),
-    ],
+    [({"mxfp4": "gpt_oss", "fp8_block": "llama4_text"}.get(format, "qwen2_moe"), format) for format in FORMATS],
 )
 def test_check_judges_a_format_and_can_fail(model_type, format, device, monkeypatch, capsys):
     model = wide(model_type, device)

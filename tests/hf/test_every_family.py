@@ -1,4 +1,4 @@
-"""Every family that we swap, as a whole model: with `format`, from a pack, and from a quantised checkpoint."""
+"""Every family that we swap, as a whole model: with `format`, in place, from a pack and from quantised checkpoints."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from moe_layer import load_model
+from moe_layer import load_model, swap
 from moe_layer.cli import main
 from moe_layer.formats import Int4, Int8, Mxfp4
 from moe_layer.hf.loading.model import load_stock
@@ -15,7 +15,9 @@ from moe_layer.hf.recognising import plans
 from tests.formats import writers
 from tests.formats.cases import assert_same_bits
 from tests.hf import tiny, whole
+from tests.hf.test_in_place import bits
 from tests.hf.test_loading import edit_checkpoint
+from tests.hf.test_saving import assert_reads_back
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -49,12 +51,24 @@ def rounded_to(format):
     return lambda weight, halves: format.dequantize(format.quantize(weight, halves, format.scale_dtypes[0]))
 
 
+def seeded_logits(model):
+    torch.manual_seed(0)  # a diffusion model draws its input
+    return whole.logits(model)
+
+
 @pytest.mark.parametrize("family", tiny.families())
 def test_a_family_loads_on_every_route(family, tmp_path):
     stock, folder = whole.model(family), tmp_path / "model"
     stock.save_pretrained(folder)
     ours = load_model(folder, format="int4")
     assert_holds(ours, stock, Int4(), rounded_to(Int4()))
+
+    in_place = type(stock).from_pretrained(folder)
+    count = in_place.num_parameters()
+    swap(in_place, format="int4")
+    assert bits(in_place) == bits(ours)
+    saved = assert_reads_back(in_place, tmp_path / "int4")
+    assert in_place.num_parameters() == saved.num_parameters() == count
 
     assert main(["pack", str(folder), str(tmp_path / "pack"), "--format", "int4"]) == 0
     assert_same_bits(load_model(folder, experts=tmp_path / "pack"), ours)
@@ -63,10 +77,8 @@ def test_a_family_loads_on_every_route(family, tmp_path):
     quantised = load_model(folder)
     assert_holds(quantised, stock, Int8(), lambda weight, halves: weight)
     if family != "qwen3_omni_moe":  # its whole model has no forward
-        torch.manual_seed(0)
-        wanted = whole.logits(stock)
-        torch.manual_seed(0)
-        tiny.assert_agree(whole.logits(quantised), wanted)
+        assert torch.equal(seeded_logits(saved), seeded_logits(in_place))
+        tiny.assert_agree(seeded_logits(quantised), seeded_logits(stock))
 
 
 @pytest.mark.parametrize("square", ["down_proj", "gate_up_proj"])

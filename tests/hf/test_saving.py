@@ -25,6 +25,7 @@ from tests.hf import tiny, whole
 from tests.hf.test_in_place import bits, experts_of, wide
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+FEW_EXPERTS = {"num_local_experts": 4}
 MIXES = {
     "dense last": ["int4", None],
     "dense first": [None, Fp8Block(per_row=True)],
@@ -37,7 +38,7 @@ MIXES = {
 
 def packed(format="int4", model_type="qwen3_moe", device="cpu", **changes):
     """With a list of formats, each layer is swapped alone."""
-    model = wide(model_type, device, **changes)
+    model = wide(model_type, device, **FEW_EXPERTS | changes)
     for part, own in zip(model.model.layers, format, strict=True) if isinstance(format, list) else [(model, format)]:
         moe_layer.swap(part, format=own)
     return model
@@ -98,7 +99,7 @@ def test_the_file_holds_the_exact_values(format, device, tmp_path):
 
 
 def test_gpt_oss_in_mxfp4_is_written_as_it_is_published(device, tmp_path):
-    dense = wide("gpt_oss").state_dict()
+    dense = wide("gpt_oss", **FEW_EXPERTS).state_dict()
     packed("mxfp4", "gpt_oss", device).save_pretrained(tmp_path)
     tensors = stored(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == "mxfp4"
@@ -132,25 +133,6 @@ def test_load_model_reads_every_format_back(model_type, format, device, tmp_path
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "llama4_text"])
 def test_load_model_reads_layers_that_differ_back(model_type, mix, tmp_path):
     assert_reads_back(packed(MIXES[mix], model_type), tmp_path)
-
-
-@pytest.mark.parametrize("family", tiny.families())
-def test_every_family_goes_from_dense_to_int4_to_a_file_and_back(family, tmp_path):
-    (built := whole.model(family)).save_pretrained(tmp_path / "dense")
-    model = type(built).from_pretrained(tmp_path / "dense")
-    count = model.num_parameters()
-    moe_layer.swap(model, format="int4")
-    assert model.num_parameters() == count
-    assert bits(moe_layer.load_model(tmp_path / "dense", format="int4")) == bits(model)
-    loaded = assert_reads_back(model, tmp_path / "int4")
-    assert loaded.num_parameters() == count
-    if family != "qwen3_omni_moe":  # its whole model has no forward
-        assert torch.equal(seeded_logits(loaded), seeded_logits(model))
-
-
-def seeded_logits(model):
-    torch.manual_seed(0)  # a diffusion model draws its input
-    return whole.logits(model)
 
 
 def test_experts_that_their_family_ties_are_written_once(tmp_path):
@@ -249,7 +231,8 @@ def test_shards_are_made_one_at_a_time(tmp_path, monkeypatch):
     )
     assert index["weight_map"].keys() == tensors.keys() and len(set(index["weight_map"].values())) > 8
     total = sum(tensor.nbytes for tensor in tensors.values())
-    assert index["metadata"] == {"total_size": total, "total_parameters": wide("qwen3_moe").num_parameters()}
+    count = wide("qwen3_moe", **FEW_EXPERTS).num_parameters()
+    assert index["metadata"] == {"total_size": total, "total_parameters": count}
     for key, tensor in stored(tmp_path / "many").items():
         assert torch.equal(tensor.flatten().view(torch.uint8), tensors[key].flatten().view(torch.uint8))
 

@@ -128,6 +128,7 @@ CHECKS = [
     the_ranks_divide_the_experts,
     a_rank_reads_only_its_own_experts,
     a_rank_may_quantise_as_it_loads,
+    a_rank_reads_its_share_of_a_quantised_checkpoint,
     different_layers_fail_everywhere,
     one_failure_fails_everywhere,
 ]

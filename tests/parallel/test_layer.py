@@ -215,7 +215,6 @@ ON_ANY_DEVICE = [each_mode_matches, a_rank_may_have_no_tokens, all_tokens_may_ch
 ON_THE_CPU = [
     *ON_ANY_DEVICE,
     other_layers_match,
-    packed_layers_match,
     fp16_does_not_overflow_on_one_rank,
     a_nan_token_stays_alone,
     a_token_travels_once_to_each_rank_that_needs_it,
@@ -223,27 +222,22 @@ ON_THE_CPU = [
     a_backward_raises,
     autocast_takes_the_layers_dtype,
     one_bad_input_fails_everywhere,
-    *building.CHECKS,
 ]
 
 
 def test_two_ranks(tmp_path):
-    building.write_files(tmp_path)
     ranks.run([*ON_THE_CPU, all_reduce_compiles_to_one_graph], tmp_path, 2)
 
 
 def test_three_ranks(tmp_path):
-    building.write_files(tmp_path)
-    ranks.run([*ON_THE_CPU, a_group_may_be_some_of_the_ranks], tmp_path, 3)
-
-
-def test_three_ranks_on_quantised_checkpoints(tmp_path):
+    """Their shares are uneven, so the slow checks of how those are cut and read run here."""
     pytest.importorskip("transformers")
     from tests.formats.writers import checkpoints
 
+    building.write_files(tmp_path)
     for writer in ("block fp8", "gptq", "awq", "gpt-oss"):
         checkpoints(tmp_path / writer, writer)
-    ranks.run([building.a_rank_reads_its_share_of_a_quantised_checkpoint], tmp_path, 3)
+    ranks.run([*ON_THE_CPU, packed_layers_match, *building.CHECKS, a_group_may_be_some_of_the_ranks], tmp_path, 3)
 
 
 @pytest.mark.gpu
