@@ -74,24 +74,25 @@ struct Mainloop {
                                       const SumFactors<C>& factors) {
     static_assert(P::kTokenSlabs == 1);
     Fragments fragments[2];
-    const auto narrow = [&](int block) MOE_INLINE {
-      Format::narrow_block(fragments[block], pipe.stages[cursor.index].weights[2 * consumer + block][0],
-                           pipe.scales[cursor.index][2 * consumer + block], factors.inverses + 2 * block);
+    const auto narrow = [&](int stage, int block) MOE_INLINE {
+      Format::narrow_block(fragments[block], pipe.stages[stage].weights[2 * consumer + block][0],
+                           pipe.scales[stage][2 * consumer + block], factors.inverses + 2 * block);
     };
-    narrow(0);
+    narrow(cursor.index, 0);
 #pragma unroll 1
     do {
       const int stage = cursor.index;
       const u32 tokens = shared_address(pipe.stages[stage].tokens);
       Multiply::add_narrowed(sums.blocks[0], fragments[0], tokens);
-#ifdef X_PING
-      Multiply::template finish<0>(sums);
+      cursor.advance();
+      --steps;
+#ifdef X_EARLY
+      if (steps > 0) pipe.wait_for_stage(cursor);
 #endif
-      narrow(1);
+      narrow(stage, 1);
       Multiply::add_narrowed(sums.blocks[1], fragments[1], tokens);
       Multiply::template finish<1>(sums);
-      cursor.advance();
-      if (--steps > 0) pipe.wait_for_stage(cursor), narrow(0);
+      if (steps > 0) pipe.wait_for_stage(cursor), narrow(cursor.index, 0);
       Multiply::template finish<0>(sums);
       if (steps > 0) pipe.release(stage);
     } while (steps > 0);

@@ -104,7 +104,7 @@ def decode_for_fp8(projection):
     """The fp32 weight [E, N, K] of a 4-bit projection, as a call with FP8 activations multiplies it."""
     values, scales, divisors = (torch.as_tensor(each).cpu().double() for each in _factors(projection))
     unit = (scales.abs().amax(-1, keepdim=True).clamp(min=2.0**-100).frexp().exponent - 2).double().exp2()
-    if isinstance(projection.format, Mxfp4):
+    if projection.format.name == "mxfp4":
         return (values * scales.maximum(unit / 1024)).float().to(projection.weight.device)
     rounded = _nearest(_nearest(values * _nearest(scales / unit, 11, -24), 11, -24), 4, -9)
     return (rounded * unit / divisors).float().to(projection.weight.device)
