@@ -15,6 +15,7 @@ import torch
 from moe_layer import Activation, RouterConfig
 from moe_layer.formats import Format, Fp8Block, Int4, Mxfp4
 from moe_layer.ops import fused
+from moe_layer.weights import FP8_THIN
 from tests import oracle
 from tests.builders import (
     EXPERTS,
@@ -177,7 +178,8 @@ def test_random_layers_and_calls(device, chunk):
             try:
                 y, x, *slots = (call_with_the_router if kind.router else call_on_given_ids)(rng, kind, layer, device)
                 large = len(x) >= fewest_for_fp8(slots[0].shape[1], layer.config.num_experts)
-                if fp8 := layer.fp8_activations and (large or layer.batch_invariant):
+                thin = layer.config.hidden_size >= FP8_THIN * layer.config.intermediate_size
+                if fp8 := layer.fp8_activations and not thin and (large or layer.batch_invariant):
                     wanted = expected_with_fp8(layer.experts, x, *slots)
                 else:
                     fp8 = isinstance(kind.format, Fp8Block)

@@ -76,81 +76,68 @@ struct Narrowing<Int4<kGroup_, kZeroPoints, Scale>> : ByPairs {
   };
 };
 
-// An e2m1's eight magnitudes are a table, of which one instruction reads four. See mxfp4.cuh for a word's bits.
-struct E2m1Table {
-  static constexpr int kGroup = 32;
-  static constexpr int channel(int b) { return (b % 4 == 3 ? 3 : 2 - b % 4) * 8 + b / 4; }
-
-  static MOE_DEVICE u32 look_up(uint2 table, u32 places) {
-    u32 magnitudes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(magnitudes) : "r"(table.x), "r"(table.y), "r"(places));
-    return magnitudes;
-  }
-
-  // `magnitudes(places)` takes those of pairs 2, 1, 0 and 3, a nibble each.
-  template <class Magnitudes>
-  static MOE_DEVICE uint2 narrow(u32 word, Magnitudes magnitudes) {
-    const u32 places = masked_xor(word << 2, 0x37003700, masked_xor(word << 1, 0x40704070, word & 0x00070007));
-    const u32 signs = word & 0xd200d200;
-    // One product takes a byte's four signs to the tops of four bytes; its carries stop short of those.
-    const auto four = [&](u32 places, u32 signs) {
-      return masked_xor(signs * 0x02010840, 0x80808080, magnitudes(places));
-    };
-    return {four(places, __byte_perm(signs, 0, 0x4441)), four(places >> 16, signs >> 24)};
-  }
-};
-
-// A scale only moves the exponents, which are those of normal e4m3 for twelve scales. A smaller one counts as the last.
+// An e2m1's eight magnitudes are a table, of which one instruction reads four. A scale only moves their exponents,
+// which are those of normal e4m3 for twelve scales. A smaller one counts as the last. See mxfp4.cuh for a word's bits.
 template <>
-struct Narrowing<Mxfp4> : E2m1Table {
+struct Narrowing<Mxfp4> {
   using Stored = unsigned char;
+  static constexpr int kGroup = 32;
   static constexpr float kUnit = 0x1p-6f;
+  static constexpr int channel(int b) { return (b % 4 == 3 ? 3 : 2 - b % 4) * 8 + b / 4; }
   static MOE_DEVICE u32 magnitude(u32 stored) { return stored; }
   static MOE_DEVICE float as_float(u32 magnitude) { return __uint_as_float(magnitude << 23); }
 
   struct Run {
-    uint2 table;
+    u32 low, high;
 
     template <class Scales>
     MOE_DEVICE Run(const Scales& groups, int group, int row, float inverse) {
       const u32 step = max(int(groups.values[group][row] + (bit_cast<u32>(inverse) >> 23)) - 249, 0);
-      table = {0x14100800 + step * 0x08080800, 0x24201c18 + step * 0x08080808};
+      low = 0x14100800 + step * 0x08080800, high = 0x24201c18 + step * 0x08080808;
+    }
+
+    // One product takes a byte's four signs to the tops of four bytes; its carries stop short of those.
+    MOE_DEVICE u32 four(u32 places, u32 signs) const {
+      u32 magnitudes;
+      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(magnitudes) : "r"(low), "r"(high), "r"(places));
+      return masked_xor(signs * 0x02010840, 0x80808080, magnitudes);
     }
 
     MOE_DEVICE uint2 narrow(u32 word) const {
-      return E2m1Table::narrow(word, [&](u32 places) { return look_up(table, places); });
+      const u32 places = masked_xor(word << 2, 0x37003700, masked_xor(word << 1, 0x40704070, word & 0x00070007));
+      const u32 signs = word & 0xd200d200;
+      return {four(places, __byte_perm(signs, 0, 0x4441)), four(places >> 16, signs >> 24)};
     }
   };
 };
 
-// Pairs 0 and 1 have a run's first scale, and pairs 2 and 3 its second.
+// A run has two scales, and two tables take longer than this.
 template <>
-struct Narrowing<Nvfp4> : E2m1Table {
+struct Narrowing<Nvfp4> : ByPairs {
   using Stored = unsigned short;
-  static constexpr float kUnit = 0.5f;
+  static constexpr int kGroup = 32;
   static MOE_DEVICE u32 magnitude(u32 stored) { return max(stored & 0x7f, stored >> 8 & 0x7f); }
   static MOE_DEVICE float as_float(u32 magnitude) { return 256.0f * float(bit_cast<fp16>(Stored(magnitude << 7))); }
 
   struct Run {
-    uint2 tables[2];
+    __half2 ratios;
 
+    // In an fp16's places, an e4m3's bits make it 2^8 times too small, and an e2m1's 2^14 times.
     template <class Scales>
     MOE_DEVICE Run(const Scales& groups, int group, int row, float inverse) {
-      const u32 stored = groups.values[group][row];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const u32 byte = stored >> 8 * i;
-        const float small = float(bit_cast<fp16>(Stored((byte & 0x7f) << 7 | (byte & 0x80) << 8)));
-        const __half2 ratio = __float2half2_rn(small * (256.0f * inverse));
-        const auto pair = [&](float low, float high) { return __hmul2(__floats2half2_rn(low, high), ratio); };
-        tables[i] = {to_e4m3(pair(0.0f, 0.5f), pair(1.0f, 1.5f)), to_e4m3(pair(2.0f, 3.0f), pair(4.0f, 6.0f))};
-      }
+      const float2 small =
+          __half22float2(bit_cast<__half2>(Nvfp4::spread(groups.values[group][row]) << 7 & 0xbf80bf80));
+      ratios = __floats2half2_rn(small.x * (0x1p22f * inverse), small.y * (0x1p22f * inverse));
     }
 
     MOE_DEVICE uint2 narrow(u32 word) const {
-      return E2m1Table::narrow(word, [&](u32 places) {
-        return __byte_perm(look_up(tables[0], places), look_up(tables[1], places), 0x7214);
-      });
+      const auto pair = [&](int p) {
+        const u32 sign = (p < 3 ? word << 3 * p : word << 1) & 0x80008000;
+        const u32 bits = p < 3 ? masked_xor(word << 3 * p + 3, 0x0e000e00, sign)
+                               : masked_xor(word >> 2, 0x08000800, masked_xor(word >> 1, 0x06000600, sign));
+        return __hmul2(bit_cast<__half2>(bits), p < 2 ? __low2half2(ratios) : __high2half2(ratios));
+      };
+      return {to_e4m3(pair(0), pair(1)), to_e4m3(pair(2), pair(3))};
     }
   };
 };

@@ -17,16 +17,20 @@ struct Nvfp4 : E2m1<unsigned short> {  // a run of 32 values has two scales
   }
   static MOE_DEVICE float factor(float global_scale) { return __fdividef(256.0f, global_scale); }
 
+  // Each of two bytes, and its sign, fills a half.
+  static MOE_DEVICE u32 spread(u32 bytes) {
+    asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(bytes));
+    return bytes;
+  }
+
   template <class Element>
   static MOE_DEVICE void expand(Fragments& fragments, const Fetched& fetched) {
     using Two = Pair<bf16>;
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      // Each byte and its sign fill a half. In a bf16's places, an e4m3's bits make it 2^120 times too small.
-      u32 spread;
-      asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(spread) : "r"(fetched.scales[m]));
+      // In a bf16's places, an e4m3's bits make it 2^120 times too small.
       const Two lift = power_of_two(119);
-      const Two scales = __hmul2(__hmul2(bit_cast<Two>(spread << 4 & 0x87f087f0), lift), lift);
+      const Two scales = __hmul2(__hmul2(bit_cast<Two>(spread(fetched.scales[m]) << 4 & 0x87f087f0), lift), lift);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         const Two scale = p < 2 ? __low2bfloat162(scales) : __high2bfloat162(scales);

@@ -25,10 +25,13 @@ struct Epilogue {
   static constexpr int kHalfRows = Op::kInterleaved ? 2 : 1;  // times the columns
 
   // The weight row of which this lane reads one value for its warp, whose rows are 16 of each block.
+  static MOE_DEVICE int own_row(int column) {
+    return Op::block_row(column, lane_index() / 16) + threadIdx.x / 32 % 4 * 16 + lane_index() % 16;
+  }
+
   static MOE_DEVICE BlockPlace lanes_row(const Gemm& gemm, const Work& work, int column) {
-    const int block = lane_index() / 16,
-              row = Op::block_row(column, block) + threadIdx.x / 32 % 4 * 16 + lane_index() % 16;
-    return {work.expert, 1 + Op::kHalves, Op::kHalves * block, min(row, kHalfRows * gemm.columns - 1)};
+    const int row = min(own_row(column), kHalfRows * gemm.columns - 1);
+    return {work.expert, 1 + Op::kHalves, Op::kHalves * (lane_index() / 16), row};
   }
 
   // Where registers allow, this is read before the tile's products, so that `run` does not wait for memory.
@@ -142,7 +145,9 @@ struct Epilogue {
     if (gemm.bias) {
       const BlockPlace place = lanes_row(gemm, work, column);
       const i64 first = i64(place.expert * place.halves + place.half) * kHalfRows * gemm.columns;
-      by_row(sums, float(static_cast<const Element*>(gemm.bias)[first + place.row]) * (1.0f / kFactor),
+      // Past the last column, it would count towards a token's scale.
+      const bool counts = !kQuantizes || own_row(column) == place.row;
+      by_row(sums, counts ? float(static_cast<const Element*>(gemm.bias)[first + place.row]) * (1.0f / kFactor) : 0.0f,
              [](float& sum, float bias) { sum += bias; });
     }
 #pragma unroll

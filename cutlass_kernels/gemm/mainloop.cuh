@@ -40,25 +40,31 @@ struct Mainloop {
   }
 
   // Each slab has its own scales, so its product is made apart and then added. Meanwhile the other consumer has the
-  // tensor cores. Wide tiles are in turned.cuh.
-  static MOE_DEVICE void add_scaled(P& pipe, int stage, int slab, int consumer, const Gemm& gemm, Sums& sums) {
-    constexpr int kGroups = ceil_div(kWidth, 16);
+  // tensor cores. Neither strict turns between the two nor 16-bit scales, which must be unpacked, are any faster.
+  static MOE_DEVICE void add_scaled(P& pipe, Cursor<C::kStages> cursor, int slab, int consumer, const Gemm& gemm,
+                                    Sums& sums) {
+    constexpr bool kAlike = P::kPremultiplied && !C::Ops::kAnyGated;  // whether both blocks have the same scales
+    constexpr int kGroups = ceil_div(kWidth, 16), kEarly = kGroups < 8 ? kGroups : 4;  // as registers allow
+    const int stage = cursor.index;
     float4 scales[kGroups];  // of 16 tokens each
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const float copied = pipe.scales[stage][2 * consumer + block].values[slab];
+      const float* stored = P::kPremultiplied ? pipe.scale_products(stage, cursor.phase, kAlike ? consumer : block)
+                                              : pipe.token_scales[stage][slab];
+      const float copied = P::kCopiesScales ? pipe.scales[stage][2 * consumer + block].values[slab] : 1.0f;
       const float weight = (gemm.scales ? copied : 1.0f) * Multiply::kFp8Scale;
-      const auto load = [&]() MOE_INLINE {
+      const auto load = [&](int first, int end) MOE_INLINE {
 #pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          const float4 four =
-              reinterpret_cast<const float4*>(pipe.token_scales[stage][slab])[4 * group + lane_index() % 4];
-          scales[group] = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
+        for (int group = first; group < end; ++group) {
+          float4& four = scales[group] = reinterpret_cast<const float4*>(stored)[4 * group + lane_index() % 4];
+          if constexpr (P::kCopiesScales) four = {four.x * weight, four.y * weight, four.z * weight, four.w * weight};
         }
       };
       float product[kWidth / 2];
       Multiply::multiply_fp8(product, shared_address(pipe.stages[stage].weights[2 * consumer + block][slab]),
-                             shared_address(pipe.stages[stage].tokens[slab]), load);
+                             shared_address(pipe.stages[stage].tokens[slab]),
+                             [&]() MOE_INLINE { load(0, kAlike && block > 0 ? 0 : kEarly); });
+      load(kEarly, kGroups);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
         const float4& four = scales[i / 8];
@@ -84,15 +90,11 @@ struct Mainloop {
       const int stage = cursor.index;
       const u32 tokens = shared_address(pipe.stages[stage].tokens);
       Multiply::add_narrowed(sums.blocks[0], fragments[0], tokens);
-      cursor.advance();
-      --steps;
-#ifdef X_EARLY
-      if (steps > 0) pipe.wait_for_stage(cursor);
-#endif
       narrow(stage, 1);
       Multiply::add_narrowed(sums.blocks[1], fragments[1], tokens);
       Multiply::template finish<1>(sums);
-      if (steps > 0) pipe.wait_for_stage(cursor), narrow(cursor.index, 0);
+      cursor.advance();
+      if (--steps > 0) pipe.wait_for_stage(cursor), narrow(cursor.index, 0);
       Multiply::template finish<0>(sums);
       if (steps > 0) pipe.release(stage);
     } while (steps > 0);
@@ -119,7 +121,7 @@ struct Mainloop {
         pipe.wait_for_stage(cursor);
         if constexpr (Format::kFp8Tokens) {
 #pragma unroll 1
-          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor.index, slab, consumer, gemm, sums);
+          for (int slab = 0; slab < P::kTokenSlabs; ++slab) add_scaled(pipe, cursor, slab, consumer, gemm, sums);
         } else {
           add_expanded(pipe, cursor.index, consumer, sums);
         }

@@ -92,7 +92,7 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
       order = kernel.args.cohorts.order;
       if (32 * lane_index() < work.rows) prefetch_line(order + work.row + 32 * lane_index());
     }
-    if constexpr (Pipeline<C>::kPremultiplied) {
+    if constexpr (C::kTurned) {
       C::Ops::visit(0, [&](auto op) MOE_INLINE {
         Turned<C, decltype(op)>::run(pipe, cursor, gemm, work, consumer, tuning.activation, order);
       });

@@ -30,11 +30,13 @@ struct ScaleProducts {
   MOE_DEVICE void run(P& pipe, const Gemm& gemm, const Work& work, const int* sources, int parts) {
     static_assert(C::kTokens == 128 && C::kConsumers == 2 && P::kStepDepth == Format::kBlock && C::kStages >= 3);
     constexpr bool kGated = C::Ops::kAnyGated;
-    // A consumer's lane needs tokens that are 8 apart.
-    const int first_token = lane_index() / 4 * 16 + lane_index() % 4 * 2;
+    const int first_token = lane_index() / 4 * 16 + lane_index() % 4 * 2;  // see `scale_place`
     u32 places[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) places[i] = source_of(work, sources, first_token + i % 2 * 8 + i / 2);
+    for (int i = 0; i < 4; ++i) {
+      // In a turned tile, a consumer's lane needs two tokens that are 8 apart.
+      places[i] = source_of(work, sources, first_token + (C::kTurned ? i % 2 * 8 + i / 2 : i / 2 * 8 + i % 2));
+    }
 
     float4 tokens[4] = {};
     float weights[2][4];

@@ -137,10 +137,9 @@ struct TileGemm {
 
     Work work{0, first_expert + lane, args.first_column + tile / band_rows * columns};
     work.steps = ceil_div(args.gemm.depth, Pipeline<C>::kStepDepth);
-    const int rank = C::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
     if constexpr (C::kCohorts) {
-      work.row = (row_tile * C::kCluster + rank) * args.tile_rows,
-      work.rows = clamp(rows - work.row, 0, args.tile_rows);
+      static_assert(C::kCluster == 1);  // a pair would have more members, which costs what it gains
+      work.row = row_tile * args.tile_rows, work.rows = min(rows - work.row, args.tile_rows);
       work.members = args.cohorts.members[row_tile], work.steps *= __popc(work.members);
       return work;
     }
@@ -148,6 +147,7 @@ struct TileGemm {
     constexpr int kUnit = C::kTokenStep * C::kCluster;
     const int units = (u32(rows) + kUnit - 1) / kUnit, each = units / row_tiles, extra = units % row_tiles;
     const int width = (each + (row_tile < extra)) * C::kTokenStep;
+    const int rank = C::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
     const int row = (row_tile * each + min(row_tile, extra)) * kUnit + rank * width;
     work.row = experts(begin) + row, work.rows = clamp(rows - row, 0, width);
     return work;

@@ -17,6 +17,8 @@ _HBM_BYTES = 13.7
 _EXPAND_CYCLES = 145.0  # for a slab of a block of weights
 _ALONE_TIME = 1.3  # of a consumer that expands them with no other to fill the tensor cores
 _FP8_TIME = 0.85  # of a 16-bit product's
+_TURNED_CYCLES = 1.25  # for each token, on a slab of a block
+_NARROW_CYCLES = 75.0  # for a slab of a block, which the products do not hide
 _STEP_CYCLES = 210.0
 _EPILOGUE_CYCLES = 490.0
 _EPILOGUE_TOKEN_CYCLES = 22.0
@@ -48,8 +50,10 @@ def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
     packing, slabs = gemm.packing, ceil_div(gemm.depth, SLAB_DEPTH)
     # An MMA takes as long as its arithmetic, or as reading its operands from shared memory.
     multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8_tokens else 1)
-    if packing.narrows:
-        multiply = _overlapped(width, _EXPAND_CYCLES)
+    if variant.turned:  # a consumer alone cannot keep the tensor cores busy
+        multiply = _TURNED_CYCLES * max(width, 0.8 * variant.tokens)
+    elif packing.narrows:
+        multiply = width + _NARROW_CYCLES
     elif packing.expands:
         multiply = _overlapped(multiply, _EXPAND_CYCLES) * (1 if variant.consumers > 1 else _ALONE_TIME)
     weights, tokens = SLAB_DEPTH * variant.weight_rows * packing.bits / 8, SLAB_DEPTH * width * packing.token_item
@@ -85,17 +89,15 @@ def combine_cycles(down: Gemm, tokens: int, top_k: int, device: Device) -> float
     return 2 * tokens * (top_k + 1) * down.columns / _HBM_BYTES / device.sms
 
 
-def cohort_cycles(
-    down: Gemm, part_depth: int, tokens: int, top_k: int, variant: Variant, tile_rows: int, device: Device
-) -> float:
+def cohort_cycles(down: Gemm, tokens: int, top_k: int, variant: Variant, device: Device) -> float:
     """Of the sort, the spread and the down GEMM, for tokens that choose at random."""
     experts, top_k = down.experts, min(top_k, down.experts)
     least = min(experts, top_k * ceil_div(experts, 8))  # the sort sees only eighths of the experts
-    enough = _COHORT_CHOICE * tile_rows * math.comb(experts, top_k)
+    enough = _COHORT_CHOICE * variant.tokens * math.comb(experts, top_k)
     members = next((n for n in range(least, experts) if tokens * math.comb(n, top_k) >= enough), experts)
-    joined = down._replace(experts=1, depth=members * part_depth)
+    joined = down._replace(experts=1, depth=members * variant.padded(down.depth))
     spread = tokens * down.packing.token_bytes(joined.depth) / _HBM_BYTES / device.sms
-    return _SORT_CYCLES + spread + gemm_cycles(joined, tokens, variant, tile_rows, device)
+    return _SORT_CYCLES + spread + gemm_cycles(joined, tokens, variant, variant.tokens, device)
 
 
 def _chosen(gemm: Gemm, tokens: int, top_k: int) -> float:

@@ -10,7 +10,7 @@ from moe_layer.jit.launch import Kernel
 from moe_layer.kernels.cohorts import MOST_EXPERTS
 from moe_layer.kernels.costs import cohort_cycles, combine_cycles, gemm_cycles, stream_cycles, strip_cycles
 from moe_layer.kernels.device import Device
-from moe_layer.kernels.gemms import KEEP_IN_L2, READ_ONCE, Gemm, LayerGemms
+from moe_layer.kernels.gemms import BLOCK_ROWS, KEEP_IN_L2, READ_ONCE, Gemm, LayerGemms
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stream_kernel, tile_kernel
@@ -18,7 +18,7 @@ from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stre
 _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
 _HEAD_START_BYTES = 10 << 20  # what HBM gives during routing and dispatch; L2 does not keep twice as much
-_COHORT_BAND = 32
+_COHORT_TOKENS, _COHORT_BAND = 128, 32
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
 FEW_TOKENS, STREAM_TOKENS = 8, 64
@@ -81,9 +81,8 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     if packing.narrows:
         return (Variant(160, consumers=2, slabs=2, gather=gather, claim_lead=2),)
     if packing.fp8_tokens:
-        return tuple(
-            Variant(128, consumers=2, cluster=cluster, slabs=2, token_step=64, gather=gather) for cluster in (1, 2)
-        )
+        wide = Variant(128, consumers=2, slabs=2, gather=gather)
+        return wide, wide._replace(cluster=2), wide._replace(token_step=BLOCK_ROWS, turned=True)
     if packing.expands:
         slabs = 8 // packing.bits
         narrow = Variant(64, consumers=2, slabs=2 * slabs, gather=gather, claim_lead=1)
@@ -134,20 +133,15 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
     """A down GEMM that leaves nothing to combine, if that is faster. Only WGMMA is fast enough for all its zeros."""
     if not device.hopper or max(down.experts, top_k) > MOST_EXPERTS:
         return None
-    variants = tile_variants(down.packing, False, device)
-    variant = max(variants, key=lambda each: (each.tokens, -each.cluster))._replace(cohorts=True)
-    depth = variant.padded(down.depth)
-    if down.packing.token_bytes(down.experts * depth) > 2 * top_k * down.columns:
-        return None
-    choices = range(variant.tokens, 0, -variant.token_step)
-    cycles, tile_rows = min(
-        (cohort_cycles(down, depth, tokens, top_k, variant, rows, device), rows) for rows in choices
-    )
-    apart = gemm_cycles(down, tokens * top_k, *choose_tile(down, tokens * top_k, False, device), device)
-    if cycles >= apart + combine_cycles(down, tokens, top_k, device):
+    widest = [each for each in tile_variants(down.packing, False, device) if each.cluster == 1][-1]
+    variant, rows = widest._replace(tokens=_COHORT_TOKENS, token_step=_COHORT_TOKENS, cohorts=True), tokens * top_k
+    if down.packing.token_bytes(down.experts * variant.padded(down.depth)) > 2 * top_k * down.columns:
+        return None  # a spread row takes the place of a token's outputs
+    apart = gemm_cycles(down, rows, *choose_tile(down, rows, False, device), device)
+    if cohort_cycles(down, tokens, top_k, variant, device) >= apart + combine_cycles(down, tokens, top_k, device):
         return None
     kernel = tile_kernel(variant, down.op, down.packing, dtype, device)
-    return TilePlan(kernel, variant, device.sms, tile_rows, _COHORT_BAND, 1, KEEP_IN_L2, 0)
+    return TilePlan(kernel, variant, device.sms, variant.tokens, _COHORT_BAND, 1, KEEP_IN_L2, 0)
 
 
 def plan_overlap(down: Gemm, tokens: int, top_k: int, tile: TilePlan, device: Device) -> Overlap | None:

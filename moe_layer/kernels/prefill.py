@@ -114,6 +114,6 @@ class Prefill:
         source, cohorts = launch_spread(
             queue, lists_at(at.cohorts, tokens), down.gemm, tile.variant, self.dtype, activations, at.outputs, tokens,
             **self.ids, weights=self.combine["weights"], weights_dtype=self.combine["weights_dtype"], rows=at.rows,
-            top_k=self.shape.top_k, cohort_tokens=tile.tile_rows * tile.variant.cluster,
+            top_k=self.shape.top_k, cohort_tokens=tile.tile_rows,
         )  # fmt: skip
         self._tile(queue, 1, down, source, self.combine["y"], rows=tokens, experts=1, cohorts=cohorts)

@@ -100,7 +100,10 @@ def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device, quantiz
     )  # fmt: skip
     registers = 48 if block_tokens == 8 and device.hopper else 0
     constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kQuantizes": quantizes}
-    return define("Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers)
+    return define(
+        "Logits", "routing/logits.cuh", device.arch, arguments, constants, threads=512, registers=registers,
+        carve_out=block_tokens == 8,  # many tokens need L1 for their loads in flight
+    )  # fmt: skip
 
 
 def logits_block_tokens(tokens: int) -> int:

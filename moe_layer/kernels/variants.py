@@ -46,7 +46,8 @@ class Variant(NamedTuple):
     token_step: int = 16
     gather: bool = True
     claim_lead: int = 3
-    cohorts: bool = False
+    turned: bool = False  # see gemm/turned.cuh
+    cohorts: bool = False  # see gemm/spread.cuh
 
     @property
     def weight_rows(self) -> int:
@@ -98,6 +99,7 @@ def _define(
         "kConsumers": variant.consumers,
         "kCluster": variant.cluster,
         "kGather": variant.gather,
+        "kTurned": variant.turned,
         "kCohorts": variant.cohorts,
         "kClaimLead": variant.claim_lead,
         "kPaced": device.hopper and variant.claim_lead < 0,

@@ -16,7 +16,16 @@ from moe_layer.ops.cache import CACHES, ExpertCache
 from moe_layer.ops.operator import Operator, empty_like
 from moe_layer.reference import cached, pipeline
 from moe_layer.torch_internals import is_traced
-from moe_layer.weights import ExpertWeights, Fields, RouterWeights, SharedWeights, expert_weights, in_format, uses_fp8
+from moe_layer.weights import (
+    FP8_THIN,
+    ExpertWeights,
+    Fields,
+    RouterWeights,
+    SharedWeights,
+    expert_weights,
+    in_format,
+    uses_fp8,
+)
 
 
 def _routing_with_grad(
@@ -97,7 +106,8 @@ def _checked(tokens: Tensor, experts: ExpertWeights, activation: Activation, cac
 
 def with_fp8(experts: ExpertWeights) -> ExpertWeights:
     """The experts of a call that has FP8 activations."""
-    return in_format(experts, with_fp8_tokens(experts.down.format))
+    _, hidden, width = experts.down.shape
+    return experts if hidden >= FP8_THIN * width else in_format(experts, with_fp8_tokens(experts.down.format))
 
 
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:

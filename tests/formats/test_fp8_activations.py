@@ -13,7 +13,7 @@ from moe_layer.errors import ConfigError, UnsupportedError
 from moe_layer.formats import Fp8Tokens, Int4, Mxfp4, Nvfp4
 from moe_layer.ops import choice
 from moe_layer.ops.cache import ExpertCache
-from moe_layer.weights import FP8_ROWS_PER_EXPERT, uses_fp8
+from moe_layer.weights import FP8_ROWS_PER_EXPERT, FP8_THIN, uses_fp8
 from tests import oracle
 from tests.builders import FULL, capture, make_config, make_layer, make_routing, poison, randn
 from tests.formats.cases import (
@@ -94,6 +94,12 @@ def test_the_rule(top_k, experts):
     for count in (0, 1, 64, 65, *(FP8_ROWS_PER_EXPERT * experts // top_k + step for step in (-1, 0, 1))):
         assert uses_fp8(count, top_k, experts, False) == (count > 64 and count * top_k >= FP8_ROWS_PER_EXPERT * experts)
         assert uses_fp8(count, top_k, experts, True)
+
+
+def test_thin_experts_keep_their_activations(device):
+    layer, plain = pair(device, "mxfp4", hidden_size=32 * FP8_THIN, intermediate_size=32)
+    x = randn(LARGE, 32 * FP8_THIN, device=device)
+    assert torch.equal(layer(x), plain(x))
 
 
 @each_format

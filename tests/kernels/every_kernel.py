@@ -11,10 +11,10 @@ import torch
 
 from moe_layer import decoder, ops, quantize
 from moe_layer.compat import transformer_engine
-from moe_layer.formats import FORMATS
+from moe_layer.formats import FORMATS, Int4
 from moe_layer.kernels import planner
 from tests.builders import EXPERTS, FULL, make_layer, make_routing, randn, transposed
-from tests.kernels.forcing import DECODERS, forced
+from tests.kernels.forcing import DECODERS, by_cohorts, forced, overlapped
 from tests.kernels.pretend import forget_plans
 
 HIDDEN = 640  # deep enough to go round the ring of stages
@@ -52,6 +52,20 @@ def calls(device, format=None, **fields):
         with forced_tile(index):
             layer.experts(x, ids, weights)
     forget_plans()
+
+
+def prefill(device):
+    dense = make_layer(device, hidden_size=HIDDEN, intermediate_size=96)
+    x, (ids, weights) = randn(203, HIDDEN, device=device), make_routing(203, device)
+    ids[::3, 1], ids[1::3, 1], ids[2::3, 1] = -1, EXPERTS, ids[2::3, 0]
+    for layer in (dense, quantize(dense, "fp8_block"), quantize(dense, "mxfp4")):
+        with by_cohorts():
+            layer.experts(x, ids, weights)
+    with overlapped(planner.Overlap(256, 6)):
+        make_layer(device, hidden_size=HIDDEN, intermediate_size=96, **FULL).experts(x, ids, weights)
+    for format in (Int4(group_size=32, zero_points=True), "mxfp4", "nvfp4"):
+        layer = quantize(dense, format, fp8_activations=True)
+        layer(x), layer.experts(x, ids, weights)
 
 
 def cache(device):
@@ -103,6 +117,7 @@ PARTS = {
     "ragged": partial(calls, hidden_size=72, intermediate_size=40),
     "dense": calls,
     **{name: partial(calls, format=name) for name in FORMATS},
+    "prefill": prefill,
     "cache": cache,
     "stages": stages,
     "decoder": decoder_layer,

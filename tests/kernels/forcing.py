@@ -1,4 +1,4 @@
-"""Sends calls of a few tokens to one of the two decode kernels, whichever the planner would pick."""
+"""Sends calls to one kernel or plan, whichever the planner would pick."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from moe_layer.kernels import layer_plan, planner
+from moe_layer.kernels.device import device_at
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.strips import STRIP_TOKENS
 from tests.kernels.pretend import forget_plans
@@ -48,6 +49,32 @@ def forced(decoder, blocks=None, task_steps=None, **card):
         finally:
             forget_plans()
     assert any(each.strips if decoder == "strip" else each.streams for each in plans), f"no call took {decoder}"
+
+
+@contextmanager
+def _planning(name, result, taken):
+    plans, plan_layer = [], layer_plan.plan_layer
+
+    def plan(*args):
+        plans.append(plan_layer(*args))
+        return plans[-1]
+
+    with patch.object(planner, name, lambda *_: result), patch.object(layer_plan, "plan_layer", plan):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+    assert plans and all(map(taken, plans))
+
+
+def by_cohorts(taken=True):
+    """Wherever a layer may go that way, which none does without WGMMA. `taken` is whether this one must."""
+    return _planning("cohort_cycles", 0, lambda plan: plan.by_cohorts == (taken and device_at(0).hopper))
+
+
+def overlapped(overlap):
+    return _planning("plan_overlap", overlap, lambda plan: plan.overlap)
 
 
 def case(device, *values, marks=()):

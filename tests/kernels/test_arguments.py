@@ -8,9 +8,9 @@ import torch
 
 from moe_layer import decoder, jit
 from moe_layer.errors import KernelError
-from moe_layer.formats import FORMATS
+from moe_layer.formats import FORMATS, Fp8Tokens, Mxfp4
 from moe_layer.jit.arguments import Struct
-from moe_layer.kernels import CARDS, dense_routing
+from moe_layer.kernels import CARDS, cohorts, dense_routing, narrowing
 from moe_layer.kernels.layer_plan import kernels_for, shape_of
 from moe_layer.kernels.packing import packing_of
 from moe_layer.kernels.source import COUNTERS, define
@@ -19,8 +19,13 @@ from tests.builders import FULL, GROUPED_ROUTER, make_config
 
 CARD = CARDS["sm_80"]  # whose headers parse quickest
 SHAPE = shape_of(make_config(), torch.bfloat16)
+NARROWED = packing_of(Fp8Tokens(base=Mxfp4()), torch.uint8)
 KERNELS = [
     *kernels_for(make_config(**FULL), torch.bfloat16, CARD, FORMATS["fp8_block"]()),
+    cohorts.keys_kernel(CARD),
+    cohorts.spread_kernel(torch.bfloat16, True, CARD),
+    narrowing.units_kernel(NARROWED, CARD),
+    narrowing.narrow_kernel(NARROWED, torch.bfloat16, CARD),
     plan_strips((None, SHAPE.gate_up, None, SHAPE.down), 1, SHAPE.top_k, None, SHAPE.dtype, CARD).kernel,
     dense_routing.dense_kernel(GROUPED_ROUTER, 16, False, CARD),
     dense_routing.dense_backward_kernel(GROUPED_ROUTER, 16, CARD),

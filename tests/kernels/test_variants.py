@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_layer import quantize
-from moe_layer.formats import FORMATS
+from moe_layer.formats import FORMATS, Fp8Block, with_fp8_tokens
 from moe_layer.kernels import planner, tiled
 from moe_layer.kernels.device import device_at
 from moe_layer.kernels.gemms import locate, locate_experts
@@ -30,8 +30,8 @@ def replanned(monkeypatch):
     forget_plans()
 
 
-def make(name):
-    layer = make_layer("cuda", **SHAPE)
+def make(name, **fields):
+    layer = make_layer("cuda", **SHAPE | fields)
     return layer if name is None else quantize(layer, name)
 
 
@@ -39,28 +39,42 @@ def assert_right(layer, y, x, ids, weights):
     cases.assert_close(layer.experts.format, y, cases.expected(layer.experts, x, ids, weights))
 
 
-@pytest.mark.parametrize("name", [None, *FORMATS])
-def test_every_tile_variant_gives_the_same_right_bits(replanned, name):
-    layer, device = make(name), device_at(0)
+@pytest.mark.parametrize(
+    ("name", "narrowed", "width"),
+    [
+        *((name, False, 384) for name in (None, *FORMATS)),
+        *((name, True, 384) for name in ("int4", "mxfp4", "nvfp4")),
+        ("fp8_block", False, 336),
+        (Fp8Block(per_row=True), False, 336),
+    ],
+    ids=str,
+)
+def test_every_tile_variant_gives_the_same_right_bits(replanned, name, narrowed, width):
+    layer, device = make(name, intermediate_size=width), device_at(0)
+    layer.fp8_activations = narrowed
     ids = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].cuda()[:, None]
     x, weights = randn(len(ids), SHAPE["hidden_size"], device="cuda"), torch.ones(len(ids), 1, device="cuda")
-    packing = DENSE if name is None else packing_of(layer.experts.format, layer.experts.gate_up_proj_scales.dtype)
+    format = with_fp8_tokens(layer.experts.format) if narrowed else layer.experts.format
+    packing = DENSE if name is None else packing_of(format, layer.experts.gate_up_proj_scales.dtype)
     most = max(len(planner.tile_variants(packing, gather, device)) for gather in (False, True))
 
     outputs = []
-    for index, narrowed in [(index, narrowed) for index in range(most) for narrowed in (False, True)]:
+    for index, least in [(index, least) for index in range(most) for least in (False, True)]:
 
-        def choose(projection, rows, gather, device, index=index, narrowed=narrowed):
+        def choose(projection, rows, gather, device, index=index, least=least):
             variants = planner.tile_variants(packing, gather, device)
             variant = variants[index % len(variants)]
-            return variant, variant.token_step if narrowed else variant.tokens
+            return variant, variant.token_step if least else variant.tokens
 
         replanned.setattr(planner, "choose_tile", choose)
         forget_plans()
         poison("cuda")
         outputs.append(layer.experts(x, ids, weights))
-    assert_right(layer, outputs[0], x, ids, weights)
+    if narrowed:
+        cases.assert_fp8_close(outputs[0], cases.expected_with_fp8(layer.experts, x, ids, weights))
+    else:
+        assert_right(layer, outputs[0], x, ids, weights)
     assert [torch.equal(output, outputs[0]) for output in outputs] == [True] * 2 * most
 
 
