@@ -5,11 +5,11 @@
 // shared expert last, and is rounded once. A slot whose row lies outside x is skipped, whatever its weight.
 //
 // After the stream kernel it reads rows and weights as soon as they are `ready`, and waits for that kernel's end only
-// before it reads x.
+// before it reads x. An `early` launch runs beside the down GEMM, and only its last block waits for that.
 #pragma once
 
-#include "common/copies.cuh"
 #include "common/grid.cuh"
+#include "common/lanes.cuh"
 
 namespace moe {
 
@@ -19,8 +19,6 @@ struct Combine {
   struct alignas(sizeof(Element) * C::kWidth) Vector {
     Element values[C::kWidth];
   };
-
-  static constexpr int kAhead = 192;  // tokens
 
   struct Args {
     const Vector* x;
@@ -59,16 +57,6 @@ struct Combine {
       wait_for_previous_kernel();
     }
 
-#ifndef X_NOAHEAD
-    // On a few SMs, the time for HBM to answer would be the limit. So a block asks L2 for a later one's rows.
-    if (const i64 slot = (token + i64(kAhead)) * args.top_k + threadIdx.x;
-        args.early && threadIdx.x < args.top_k && first - threadIdx.x == args.first_vector && slot < args.x_rows) {
-      const int row = load_index(args.rows, slot, args.rows_dtype, args.x_rows);
-      if (row >= 0)
-        prefetch_bytes(args.x + i64(row) * args.vectors + args.first_vector,
-                       (args.end_vector - args.first_vector) * sizeof(Vector));
-    }
-#endif
     float sums[C::kVectors][C::kWidth] = {};
     for (int start = 0; start < args.top_k; start += C::kBatch) {
       const bool live = lane_index() < min(C::kBatch, args.top_k - start);

@@ -16,7 +16,7 @@ USE, DECAY_SHIFT = 1 << 16, 6
 DECODE_TOKENS, DECODE_IDS = 64, 1024
 
 # With fewer rows for each expert, reading the weights takes the time, and FP8 activations would gain nothing.
-FP8_ROWS_PER_EXPERT = 48
+FP8_ROWS_PER_EXPERT = 64
 FP8_THIN = 32  # nor would they with a hidden size of so many times the experts' width, where moving tokens takes it
 
 # One of the classes below, or its fields as a plain tuple, which takes a decode call far less time to build.

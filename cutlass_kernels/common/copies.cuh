@@ -49,7 +49,8 @@ MOE_DEVICE void prefetch_bytes(const void* from, int bytes) {
 #endif
 }
 
-MOE_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+MOE_DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+MOE_DEVICE void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
 
 // base + index * stride. Written in C++, a loop's 64-bit products are hoisted out of it, and spill.
 MOE_DEVICE const char* indexed(const void* base, u32 index, u32 stride) {

@@ -6,8 +6,8 @@
 namespace moe {
 
 // Every kernel is launched to overlap the one before it (programmatic dependent launch). So every block calls
-// `wait_for_previous_kernel` before it touches global memory, which also orders it after all earlier kernels.
-// CUTLASS's wrappers of these two would bring all of CuTe into the small kernels.
+// `wait_for_previous_kernel` before it touches global memory, which also orders it after all earlier kernels, but see
+// `Early`. CUTLASS's wrappers of these two would bring all of CuTe into the small kernels.
 MOE_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -25,14 +25,14 @@ MOE_DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
 }
 
-// For a kernel that reads only what was there before the call. If it is `early`, the call's route kernel has waited for
-// that before it let any other start. So it runs beside routing and dispatch, and only its end waits for them.
+// For a kernel that needs nothing from the few before it. If it is `early`, the first of those `leads`: it lets none
+// start until all earlier ones have ended. So this one runs beside them, and only its last block waits, at its end.
 struct Early {
   bool early;
 
   MOE_DEVICE explicit Early(bool early) : early(early) {
     let_next_kernel_start();
-    if (!early) wait_for_previous_kernel();
+    early ? __threadfence() : wait_for_previous_kernel();  // the fence drops what L1 holds from before
   }
 
   MOE_DEVICE void end() const {

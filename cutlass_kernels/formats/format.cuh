@@ -11,6 +11,8 @@
 //   load_scales(...)     copies with cp.async, in a whole warp, for a BlockPlace or a StripPlace
 //   sum_scale(...)       with kScalesSums, where the value lies whose
 //   factor(...)          multiplies a weight row's sums in the epilogue
+//
+// fp8_tokens.cuh makes formats with both kFp8Tokens and kExpands out of the 4-bit ones.
 #pragma once
 
 #include "common/copies.cuh"

@@ -4,8 +4,7 @@
 // multiply the finished sums, so the loop over the depth only adds. A weight is e4m3(fp16(code * fp16(scale / unit))).
 //
 // A lane takes one run of 32 weights out of each 128 of a row, so that what follows from a scale serves four words.
-// Word j goes to the j-th MMA. A quantised token has its values in that order, zeros up to a multiple of 128, and its
-// scale.
+// Word j goes to the j-th MMA. A quantised token is its values in that order, zeros to a multiple of 128, and a scale.
 #pragma once
 
 #include "formats/fp8.cuh"
@@ -167,7 +166,6 @@ struct Fp8Tokens : Base, Narrowing<Base> {
   }
 
   static MOE_DEVICE float factor(float scale) { return Base::factor(scale) * 0x1p-8f; }  // NVFP4's, with no lift
-  static MOE_DEVICE int scale_offset(int width) { return Fp8::scales_offset(width); }
 };
 
 }  // namespace moe

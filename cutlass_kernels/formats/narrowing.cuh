@@ -104,7 +104,7 @@ struct NarrowTokens {
     tops[threadIdx.x] = 0;
     const Early early(args.early);
     const int place = threadIdx.x / args.lanes, lane = threadIdx.x % args.lanes,
-              runs = C::Format::scale_offset(args.width) / 32;
+              runs = Fp8::scales_offset(args.width) / 32;
     const int end = args.offsets ? args.offsets[args.experts] : args.rows;
     const i64 row = (args.offsets ? args.offsets[0] : 0) + i64(blockIdx.x) * args.each + place;
     const bool live = place < args.each && row < end;
@@ -120,10 +120,10 @@ struct NarrowTokens {
     __syncthreads();
     if (live) {
       const auto [scale, inverse] = Fp8::scale_for<Element>(tops[place]);
-      char* out = args.out + row * (C::Format::scale_offset(args.width) + 128);
+      char* out = args.out + row * (Fp8::scales_offset(args.width) + 128);
       store(out + 32 * lane, first, inverse);
       for (int i = lane + args.lanes; i < runs; i += args.lanes) store(out + 32 * i, load(i), inverse);
-      if (lane == 0) *reinterpret_cast<float*>(out + C::Format::scale_offset(args.width)) = scale;
+      if (lane == 0) *reinterpret_cast<float*>(out + Fp8::scales_offset(args.width)) = scale;
     }
     early.end();
   }

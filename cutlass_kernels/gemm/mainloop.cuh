@@ -106,15 +106,15 @@ struct Mainloop {
       using Wider = Mainloop<C, kTransposed, kWidth + C::kTokenStep>;
       if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums, factors);
     }
-    if constexpr (kHopper && !Format::kExpands && !Format::kFp8Tokens) {
-      return run_direct(pipe, cursor, work.steps, consumer, sums);
-    }
+    constexpr bool kDirect = kHopper && !Format::kExpands && !Format::kFp8Tokens;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) sums.blocks[i % 2][i / 2] = 0.0f;
-    if constexpr (P::kNarrows) {
-      Multiply::template finish<0>(sums);
+    for (int i = 0; i < (kDirect ? 0 : kWidth); ++i) sums.blocks[i % 2][i / 2] = 0.0f;
+    if constexpr (kDirect) {
+      run_direct(pipe, cursor, work.steps, consumer, sums);
+    } else if constexpr (P::kNarrows) {
+      Multiply::template finish<0>(sums);  // which keeps the zeros from among the WGMMAs
       run_narrowed(pipe, cursor, work.steps, consumer, sums, factors);
-    } else if constexpr (!kHopper || Format::kExpands || Format::kFp8Tokens) {
+    } else {
       int step = 0;
 #pragma unroll 1
       do {

@@ -33,8 +33,8 @@ struct Cursor {
 };
 
 // C holds Element, Format, Ops, kTokens (the widest tile), kTokenStep, kSlabs (in a stage), kStages, kConsumers,
-// kCluster (blocks that share a tile's weights), kGather, kClaimLead and kPaced (whether Work limits the loads in
-// flight).
+// kCluster (blocks that share a tile's weights), kGather, kTurned (see turned.cuh), kCohorts (see spread.cuh),
+// kClaimLead and kPaced (whether Work limits the loads in flight).
 template <class C>
 struct Pipeline {
   static constexpr int kBlocks = 2 * C::kConsumers;
@@ -49,6 +49,7 @@ struct Pipeline {
   using Scales = typename C::Format::template Scales<kStepDepth>;
   static constexpr bool kCopiesScales = !__is_empty(Scales) && !kPremultiplied;
   static constexpr bool kWeightsByCopy = !kHopper || kCopiesScales;
+  static constexpr int kScaleSets = kPremultiplied ? 4 : kTokenSlabs;
   static constexpr int kTokenWarps = C::kGather ? 2 : 1;
   static constexpr int kQueueSize = 4;
   static constexpr int kStagingBytes = 4096;
@@ -62,10 +63,7 @@ struct Pipeline {
 
   Stage stages[C::kStages];
   char staging[C::kConsumers][2][kStagingBytes];
-  alignas(16) float token_scales[C::kStages][kPremultiplied ? 4
-                                             : kNarrows     ? 1
-                                                            : kTokenSlabs]
-                                [C::Format::kFp8Tokens ? ceil_div(C::kTokens, 16) * 16 : 1];
+  alignas(16) float token_scales[C::kStages][kScaleSets][C::Format::kFp8Tokens ? ceil_div(C::kTokens, 16) * 16 : 1];
   alignas(16) float inverses[kNarrows ? C::kStages : 1][kNarrows ? kBlocks * kBlockRows : 1];  // see row_factors.cuh
   Scales scales[C::kStages][kBlocks];
   Work queue[kQueueSize];

@@ -5,7 +5,8 @@
 // The kernel supplies the order of the work through these members:
 //   Work next()                    in the scheduler warp
 //   void load_tokens(cursor, work) in the token warps
-//   args.sources                   with kPremultiplied, in the scheduler warp
+//   args.sources, args.inverses    with kPremultiplied or kNarrows
+//   args.cohorts                   with kCohorts
 //   void begin_consumer()          in the consumers, once
 //   bool merge(work, sums)         in a consumer; false leaves the tile for another block to finish
 //   void finished(work)            in a consumer, after it has stored the tile
@@ -22,7 +23,7 @@
 namespace moe {
 
 template <class C, class Op>
-struct Turned;
+struct Turned;  // only with WGMMA
 
 template <class C, class Kernel>
 MOE_DEVICE void run_producers(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemms, const Tuning& tuning, int warp) {
@@ -90,7 +91,7 @@ MOE_DEVICE void run_consumer(Pipeline<C>& pipe, Kernel& kernel, const Gemm* gemm
     const int* order = nullptr;
     if constexpr (C::kCohorts) {
       order = kernel.args.cohorts.order;
-      if (32 * lane_index() < work.rows) prefetch_line(order + work.row + 32 * lane_index());
+      if (32 * lane_index() < work.rows) prefetch_to_l1(order + work.row + 32 * lane_index());
     }
     if constexpr (C::kTurned) {
       C::Ops::visit(0, [&](auto op) MOE_INLINE {

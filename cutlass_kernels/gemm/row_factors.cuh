@@ -1,6 +1,5 @@
 // With fp8_tokens.cuh's formats, the factors of a tile's sums: one for each weight row and one for each token. The
-// weight warp copies the first with the tile's first stage and the second with its last, so no consumer waits for
-// memory.
+// weight warp copies them with the tile's first and last stages, so that no consumer waits for memory.
 #pragma once
 
 #include "gemm/instructions.cuh"
@@ -39,7 +38,7 @@ struct RowFactors {
   }
 
   MOE_DEVICE void load_token_scales(P& pipe, int stage, const Gemm& gemm) const {
-    const char* scales = static_cast<const char*>(gemm.input) + C::Format::scale_offset(gemm.depth);
+    const char* scales = static_cast<const char*>(gemm.input) + ceil_div(gemm.depth, P::kStepDepth) * P::kStepDepth;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int token = 32 * i + lane_index();

@@ -1,9 +1,9 @@
 // The scales of a wide FP8 tile, which the scheduler warp prepares while it waits for the next claim.
 //
 // Whatever a consumer does besides adding up keeps the tensor cores waiting. So each token's scale is stored already
-// multiplied by the weights', of which a step has two: the gate's and the up's, or one for each consumer. A lane takes
-// four tokens and four steps at a time, and reads them four steps early. In the weight or token warps, those reads
-// would hold up the loads.
+// multiplied by the weights', of which a step has two: the gate's and the up's, or one for each 128 columns. A lane
+// takes four tokens and four steps at a time, and reads them four steps early. In the weight or token warps, those
+// reads would hold up the loads.
 #pragma once
 
 #include "gemm/producer.cuh"
@@ -47,8 +47,7 @@ struct ScaleProducts {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const BlockPlace place{expert, 1 + kGated, kGated * i, work.column + !kGated * i * Format::kBlock};
-          const float* scale =
-              C::kCohorts ? Format::block_scales(gemm, place, index) : Format::block_scales(gemm, place, step) + j;
+          const float* scale = Format::block_scales(gemm, place, C::kCohorts ? index : step) + !C::kCohorts * j;
           weights[i][j] = gemm.scales && place.row < gemm.columns && step + j < work.steps ? __ldca(scale) : 1.0f;
         }
       }

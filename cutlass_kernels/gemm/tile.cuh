@@ -6,6 +6,8 @@
 // and so about the same tokens. No cluster waits for another. Each output is summed by one thread over the whole depth,
 // so its bits do not depend on the schedule or on the other rows.
 //
+// With kCohorts the rows are tokens, and a tile's depth runs over several experts; see spread.cuh.
+//
 // An offset below an earlier one counts as equal to it, so no row has two experts.
 #pragma once
 
@@ -41,7 +43,7 @@ struct TileGemm {
     int band;                   // row tiles in a band
     int sweeps;
     int zero_rest;  // whether to clear the rows that belong to no expert
-    int leads;      // whether an `Early` kernel follows
+    int leads;      // see `Early`
   };
 
   // The first block of a cluster posts its claims to the others. It cannot get more tiles ahead of them than the
@@ -203,7 +205,7 @@ struct TileGemm {
     wait_for_previous_kernel();
     if (args.leads) let_next_kernel_start();
     // Brings the offsets into L1 all at once, for the scheduler's walk.
-    if (args.offsets && threadIdx.x * 32 <= args.experts) prefetch_line(args.offsets + threadIdx.x * 32);
+    if (args.offsets && threadIdx.x * 32 <= args.experts) prefetch_to_l1(args.offsets + threadIdx.x * 32);
 
     TileGemm kernel{args, shared};
     run_roles(shared.pipe, kernel, &args.gemm, args.tuning);

@@ -1,5 +1,4 @@
-// The consumers of a wide FP8 tile on sm_90a, which is turned: tokens are on the MMA's M side, and weights on its N
-// side.
+// The consumers of a turned FP8 tile, on sm_90a: tokens are on the MMA's M side, and weights on its N side.
 //
 // Each slab's product has its own scales, so it is made apart and then added, while the other consumer has the tensor
 // cores. Turned, a lane holds two tokens, and needs four scales a step in place of 64. A consumer takes 64 tokens and
@@ -18,8 +17,7 @@ struct Turned {
   using Format = typename C::Format;
   static_assert(P::kBlocks == 4 && P::kTokenSlabs == 1 && !Op::kInterleaved);
 
-  // [block][4 * octet + 2 * half + i]: token 8 * half + lane / 4 of the warp, weight row 8 * octet + 2 * (lane % 4) +
-  // i.
+  // [block][4 * octet + 2 * half + i] is the warp's token 8 * half + lane / 4, by row 8 * octet + 2 * (lane % 4) + i.
   float sums[4][32] = {};
 
   MOE_DEVICE void add_step(P& pipe, const Cursor<C::kStages>& cursor, int consumer) {
@@ -46,18 +44,17 @@ struct Turned {
   }
 
   // Calls `apply(sum, value)` with each weight row's value from a table [experts, weight rows], or 0 past the last row.
-  template <class Two, class Apply>
+  template <class T, class Apply>
   MOE_DEVICE void by_row(const void* table, const Gemm& gemm, const Work& work, Apply apply) {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const int first = Op::block_row(work.column + block / 2 * Op::kColumns, block % 2) + lane_index() % 4 * 2;
       const i64 half = Op::kHalves ? 2 * work.expert + block % 2 : work.expert;
-      const Two* values = static_cast<const Two*>(table) + (half * gemm.columns + first) / 2;
+      const T* values = static_cast<const T*>(table) + half * gemm.columns + first;
 #pragma unroll
-      for (int octet = 0; octet < 8; ++octet) {
-        const Two two = first + 8 * octet < gemm.columns ? values[4 * octet] : Two{};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) apply(sums[block][4 * octet + i], float(i % 2 ? two.y : two.x));
+      for (int i = 0; i < 16; ++i) {
+        const float value = first + i / 2 * 8 < gemm.columns ? float(values[i / 2 * 8 + i % 2]) : 0.0f;
+        apply(sums[block][i / 2 * 4 + i % 2], value), apply(sums[block][i / 2 * 4 + 2 + i % 2], value);
       }
     }
   }
@@ -155,8 +152,8 @@ struct Turned {
     const int warp = warp_index() - 4;
     if (16 * warp >= work.rows) return;
     if (gemm.sum_scales)
-      tile.by_row<float2>(gemm.sum_scales, gemm, work, [](float& sum, float scale) { sum *= scale; });
-    if (gemm.bias) tile.by_row<Pair<Element>>(gemm.bias, gemm, work, [](float& sum, float bias) { sum += bias; });
+      tile.template by_row<float>(gemm.sum_scales, gemm, work, [](float& sum, float scale) { sum *= scale; });
+    if (gemm.bias) tile.template by_row<Element>(gemm.bias, gemm, work, [](float& sum, float bias) { sum += bias; });
     constexpr bool kQuantizes = Op::kActivation != Activation::none;
     const auto token = [&](int row) -> char* {
       if ((row += 16 * warp) >= work.rows) return nullptr;

@@ -12,7 +12,7 @@ struct Route {
     RuleArgs rule;
     int* ids;
     float* weights;
-    int leads;  // whether an `Early` kernel follows
+    int leads;  // see `Early`
   };
 
   static MOE_DEVICE void run(const Args& args) {

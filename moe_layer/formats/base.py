@@ -105,6 +105,11 @@ class Format(_Config):
         return {"scales": self.scale_dtypes}
 
     @property
+    def scales_sums(self) -> bool:
+        """Whether a scale multiplies an output's finished sum."""
+        return False
+
+    @property
     def values_per_byte(self) -> int:
         return 8 // self.bits
 

@@ -66,6 +66,10 @@ class Fp8Block(Format):
         self._check_bools("per_row")
         self._seal()
 
+    @property
+    def scales_sums(self) -> bool:
+        return self.per_row
+
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
         return (rows,) if self.per_row else (halves * _blocks(rows // halves), _blocks(depth))
 

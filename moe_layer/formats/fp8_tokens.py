@@ -41,6 +41,10 @@ class Fp8Tokens(Format):
     def depth_multiple(self) -> int:
         return self.base.depth_multiple
 
+    @property
+    def scales_sums(self) -> bool:
+        return True
+
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
         return self.base.scale_shape(rows, depth, halves, plain)
 

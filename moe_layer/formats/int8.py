@@ -42,6 +42,10 @@ class Int8(Format):
     def depth_multiple(self) -> int:
         return self.group_size or 16
 
+    @property
+    def scales_sums(self) -> bool:
+        return self.group_size is None
+
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
         if self.group_size is None:
             return (rows,)

@@ -32,6 +32,10 @@ class Nvfp4(NibbleFormat):
     def planes(self) -> dict[str, tuple[torch.dtype, ...]]:
         return {"scales": self.scale_dtypes, "global_scales": (torch.float32,)}
 
+    @property
+    def scales_sums(self) -> bool:
+        return True
+
     def scale_shape(self, rows: int, depth: int, halves: int, plain: bool = False) -> Shape:
         return (rows, depth // 16) if plain else (depth // 32, 2 * rows)
 

@@ -3,7 +3,7 @@
 up to 8 tokens:   logits -> strip (top-k, dispatch, GEMMs, combine)
             or:   logits -> stream (top-k, dispatch, GEMMs) -> combine
 up to 64 tokens:  logits -> route -> stream (dispatch, GEMMs) -> combine
-more:             logits -> route -> see prefill.py
+more:             logits -> route -> prefill.py's launches
 
 With an expert cache, `place` follows the logits or the routing, and the rest is as for given ids.
 """
@@ -49,7 +49,7 @@ class Given(NamedTuple):
 def shape_with(dtype: torch.dtype, top_k: int, weights: Sequence[Addresses], cache: Cache | None) -> Shape:
     shape = Shape(dtype, top_k, *(each.gemm for each in weights))  # type: ignore[arg-type]
     if cache is None:
-        return shape._replace(bare_sums=weights[1].bare_sums)
+        return shape._replace(down_bias=bool(weights[1].others[2]))
     gate_up, down = (gemm._replace(experts=cache.experts) for gemm in (shape.gate_up, shape.down))
     return shape._replace(gate_up=gate_up, down=down, slots=cache.slots)
 

@@ -51,7 +51,7 @@ def _tile(gemm: Gemm, variant: Variant, width: float) -> tuple[float, float]:
     # An MMA takes as long as its arithmetic, or as reading its operands from shared memory.
     multiply = 4 * max(width / 2, 16 + width / 4) * (_FP8_TIME if packing.fp8_tokens else 1)
     if variant.turned:  # a consumer alone cannot keep the tensor cores busy
-        multiply = _TURNED_CYCLES * max(width, 0.8 * variant.tokens)
+        multiply = _TURNED_CYCLES * max(width, 0.9 * variant.tokens)
     elif packing.narrows:
         multiply = width + _NARROW_CYCLES
     elif packing.expands:
@@ -83,6 +83,12 @@ def gemm_cycles(gemm: Gemm, rows: int, variant: Variant, tile_rows: int, device:
     in_hbm = (passes * experts * weight_rows * depth * packing.bits / 8 + 2 * rows * columns) / _HBM_BYTES / device.sms
     total = _overlapped(on_sms, read / _L2_BYTES / device.sms, in_hbm + _TAIL * longest)
     return total * (1 + _CLUSTER_DELAY * (variant.cluster - 1))
+
+
+def traffic_cycles(gemm: Gemm, rows: int, device: Device) -> float:
+    """That HBM takes for a GEMM's operands and results, once."""
+    weights = gemm.experts * gemm.weight_rows * gemm.depth * gemm.packing.bits / 8
+    return (weights + rows * (gemm.packing.token_bytes(gemm.depth) + 2 * gemm.columns)) / _HBM_BYTES / device.sms
 
 
 def combine_cycles(down: Gemm, tokens: int, top_k: int, device: Device) -> float:

@@ -90,12 +90,6 @@ class Addresses:
     start: int
     expert_bytes: int  # 0 unless the experts fill their memory without gaps
 
-    @property
-    def bare_sums(self) -> bool:
-        """Whether no bias or scale applies to the finished sums."""
-        _, zeros_or_scales, bias = self.others
-        return not (bias or (zeros_or_scales and not self.gemm.packing.zero_points))
-
     def arguments(self, slabs: int, source: Matrix, out: int, op: int = 0) -> bytes:
         (start, rows, stride), (scales, zeros, bias) = source, self.others
         return GEMM.pack(

@@ -36,7 +36,7 @@ class Shape(NamedTuple):
     shared_gate_up: Gemm | None = None
     shared_down: Gemm | None = None
     slots: int = 0  # of an expert cache
-    bare_sums: bool = False  # whether the down GEMM may add several experts' products in one sum
+    down_bias: bool = False
 
 
 class LayerPlan(NamedTuple):
@@ -102,70 +102,66 @@ def _plan_streams(shape: Shape, tokens: int, router: RouterConfig | None, device
     return () if None in plans else tuple(filter(None, plans))
 
 
-def _logits_kernels(shape: Shape, tokens: int, router: RouterConfig | None, device: Device) -> list[Kernel]:
-    kinds = range(1 + shape.down.packing.promotes) if router else ()
-    return [logits_kernel(shape.dtype, logits_block_tokens(tokens), device, bool(quantizes)) for quantizes in kinds]
-
-
 def _plan_cached(
     shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
 ) -> LayerPlan:
     """The experts get places in place of ids. If some may have no slot, the tile kernel takes them in groups."""
-    experts, resident = shape.down.experts, shape._replace(slots=0, bare_sums=False)
+    experts = shape.down.experts
     if not (grouped := overflows(experts, shape.slots, tokens, shape.top_k)):
         gate_up, down = (gemm._replace(experts=shape.slots) for gemm in (shape.gate_up, shape.down))
-        resident = resident._replace(gate_up=gate_up, down=down)
-    plan = plan_layer(resident, tokens, None, batch_invariant or grouped, device)
+        shape = shape._replace(gate_up=gate_up, down=down)
+    plan = _plan_experts(shape, tokens, None, batch_invariant or grouped, device)
     routes = router is not None and place_routes(experts, tokens, shape.top_k)
     place = place_kernel((router, experts) if router and routes else None, device)
     route = route_kernel(router, experts, device) if router and not routes else None
-    kernels = filter(
-        None, (*plan.kernels, place, fetch_kernel(device), route, *_logits_kernels(shape, tokens, router, device))
-    )
-    return plan._replace(route=route, place=place, overlap=None, kernels=tuple(kernels))
+    return plan._replace(route=route, place=place, kernels=(*plan.kernels, place, fetch_kernel(device)))
+
+
+def _plan_tiles(shape: Shape, tokens: int, batch_invariant: bool, combine: Combine, device: Device) -> LayerPlan:
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, slots, down_bias = shape
+    gemms = [(gate_up, tokens * top_k, True), (down, tokens * top_k, False)]
+    gemms += [(gemm, tokens, False) for gemm in (shared_gate_up, shared_down) if gemm]
+    tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
+    # A cohort's bits depend on the batch and on the experts' numbers, and its sums take nothing of one expert's own.
+    apart = batch_invariant or slots or shared_down or down_bias or down.packing.scales_sums
+    if not apart and (joined := planner.plan_cohorts(down, tokens, top_k, dtype, device)):
+        more = keys_kernel(device), spread_kernel(dtype, down.packing.fp8_tokens, device), dispatch_kernel(device)
+        return LayerPlan(None, (), (tiles[0], joined), None, None, 0, (tiles[0].kernel, joined.kernel, *more))
+    kernels = (dispatch_kernel(device), *(tile.kernel for tile in tiles), combine.kernel)
+    overlap = None if slots else planner.plan_overlap(down, tokens, top_k, tiles[1], device)
+    return LayerPlan(None, (), tuple(tiles), None, combine, 0, kernels, overlap=overlap)
+
+
+def _plan_experts(
+    shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
+) -> LayerPlan:
+    """The decode kernels cut the depth according to the batch, so a batch-invariant call takes the tile kernel."""
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
+    four, packing = (shared_gate_up, gate_up, shared_down, down), down.packing
+    may_decode = not (batch_invariant or packing.narrows)
+    strips = plan_strips(four, tokens, top_k, router, dtype, device) if may_decode else None
+    if strips and planner.choose_strips(four, tokens, top_k, device):
+        return LayerPlan(strips, (), (), None, None, strips.cleared_bytes // 4, (clear_kernel(device), strips.kernel))
+    combine = plan_combine(dtype, down.columns, top_k, True, False, device)
+    if streams := _plan_streams(shape, tokens, router, device) if may_decode else ():
+        kernels = (clear_kernel(device), *(stream.kernel for stream in streams), combine.kernel)
+        plan = LayerPlan(None, streams, (), None, combine, 3 + STREAM_SLOTS + 2 * streams[0].max_parts, kernels)
+    else:
+        plan = _plan_tiles(shape, tokens, batch_invariant, combine, device)
+    route = None if router is None or (streams and streams[0].routes) else route_kernel(router, down.experts, device)
+    rounding = [quantize_kernel(dtype, device)] * packing.promotes
+    rounding += [units_kernel(packing, device), narrow_kernel(packing, dtype, device)] if packing.narrows else []
+    return plan._replace(route=route, kernels=(*plan.kernels, *rounding))
 
 
 def plan_layer(
     shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
 ) -> LayerPlan:
-    """`tokens` is a size class, and `router` None if the ids are given.
-
-    The decode kernels cut the depth according to the batch, so a batch-invariant call takes the tile kernel.
-    """
-    if shape.slots:
-        return _plan_cached(shape, tokens, router, batch_invariant, device)
-    dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
-    logits = _logits_kernels(shape, tokens, router, device)
-    four = (shared_gate_up, gate_up, shared_down, down)
-    may_decode = not (batch_invariant or down.packing.narrows)
-    strips = plan_strips(four, tokens, top_k, router, dtype, device) if may_decode else None
-    if strips and planner.choose_strips(four, tokens, top_k, device):
-        only = (clear_kernel(device), strips.kernel, *logits)
-        return LayerPlan(strips, (), (), None, None, strips.cleared_bytes // 4, only)
-    streams = _plan_streams(shape, tokens, router, device) if may_decode else ()
-    route = None if router is None or (streams and streams[0].routes) else route_kernel(router, down.experts, device)
-    combine = plan_combine(dtype, down.columns, top_k, True, False, device)
-    kernels = [*logits, *filter(None, [route])]
-    if down.packing.narrows:
-        kernels += units_kernel(down.packing, device), narrow_kernel(down.packing, dtype, device)
-    elif down.packing.fp8_tokens:
-        kernels.append(quantize_kernel(dtype, device))
-    if streams:
-        kernels += clear_kernel(device), *(stream.kernel for stream in streams), combine.kernel
-        return LayerPlan(None, streams, (), route, combine, 3 + STREAM_SLOTS + 2 * streams[0].max_parts, tuple(kernels))
-
-    gemms = [(gate_up, tokens * top_k, True), (down, tokens * top_k, False)]
-    gemms += [(gemm, tokens, False) for gemm in (shared_gate_up, shared_down) if gemm]
-    tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
-    # A cohort's sums depend on the batch, and have no place for the shared expert.
-    may_join = shape.bare_sums and may_decode and not shared_down
-    if may_join and (joined := planner.plan_cohorts(down, tokens, top_k, dtype, device)):
-        kernels += dispatch_kernel(device), tiles[0].kernel, joined.kernel
-        kernels += keys_kernel(device), spread_kernel(dtype, down.packing.fp8_tokens, device)
-        return LayerPlan(None, (), (tiles[0], joined), route, None, 0, tuple(kernels))
-    kernels += dispatch_kernel(device), *(tile.kernel for tile in tiles), combine.kernel
-    overlap = planner.plan_overlap(down, tokens, top_k, tiles[1], device)
-    return LayerPlan(None, (), tuple(tiles), route, combine, 0, tuple(kernels), overlap=overlap)
+    """`tokens` is a size class, and `router` None if the ids are given."""
+    plan = (_plan_cached if shape.slots else _plan_experts)(shape, tokens, router, batch_invariant, device)
+    kinds = range(1 + shape.down.packing.promotes) if router else ()
+    logits = [logits_kernel(shape.dtype, logits_block_tokens(tokens), device, bool(quantizes)) for quantizes in kinds]
+    return plan._replace(kernels=(*plan.kernels, *filter(None, [plan.route]), *logits))
 
 
 def _token_bytes(shape: Shape) -> tuple[int, ...]:
@@ -223,9 +219,7 @@ def shape_of(config: MoEConfig, dtype: torch.dtype, format: Format | None = None
             Gemm(op, experts, width, hidden, packing),
             Gemm(Op(), experts, hidden, width, packing),
         ]
-    by_row = format is not None and (len(format.scale_shape(8, 128, 1)) == 1 or "global_scales" in format.planes)
-    bare_sums = not (config.expert_bias or by_row)
-    return Shape(dtype, config.router.top_k, *gemms)._replace(bare_sums=bare_sums)
+    return Shape(dtype, config.router.top_k, *gemms)._replace(down_bias=config.expert_bias)
 
 
 def size_classes(most: int) -> Iterator[int]:

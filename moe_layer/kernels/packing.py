@@ -30,7 +30,7 @@ class Packing(NamedTuple):
     fp8_tokens: bool = False
     expands: bool = False
     planes: int = 0
-    zero_points: bool = False
+    scales_sums: bool = False
 
     @property
     def facts(self) -> list[str]:
@@ -84,14 +84,11 @@ _PACKINGS: dict[str, Callable[[Any, str | None], Packing]] = {
 def packing_of(format: Format, scales: torch.dtype) -> Packing:
     if isinstance(format, Fp8Tokens):
         base = packing_of(format.base, scales)
-        return base._replace(header="formats/fp8_tokens.cuh", source=f"Fp8Tokens<{base.source}>", fp8_tokens=True)
-    return _PACKINGS[format.name](format, ELEMENTS.get(scales))._replace(
-        bits=format.bits,
-        fp8_tokens=format.fp8_tokens,
-        expands=format.expands,
-        planes=len(format.planes),
-        zero_points="zeros" in format.planes,
-    )
+        packing = base._replace(header="formats/fp8_tokens.cuh", source=f"Fp8Tokens<{base.source}>")
+    else:
+        packing = _PACKINGS[format.name](format, ELEMENTS.get(scales))
+    traits = {name: getattr(format, name) for name in ("bits", "fp8_tokens", "expands", "scales_sums")}
+    return packing._replace(**traits, planes=len(format.planes))
 
 
 @cache

@@ -8,7 +8,14 @@ import torch
 from moe_layer.config import RouterConfig
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels.cohorts import MOST_EXPERTS
-from moe_layer.kernels.costs import cohort_cycles, combine_cycles, gemm_cycles, stream_cycles, strip_cycles
+from moe_layer.kernels.costs import (
+    cohort_cycles,
+    combine_cycles,
+    gemm_cycles,
+    stream_cycles,
+    strip_cycles,
+    traffic_cycles,
+)
 from moe_layer.kernels.device import Device
 from moe_layer.kernels.gemms import BLOCK_ROWS, KEEP_IN_L2, READ_ONCE, Gemm, LayerGemms
 from moe_layer.kernels.memory import ceil_div
@@ -19,6 +26,8 @@ _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
 _HEAD_START_BYTES = 10 << 20  # what HBM gives during routing and dispatch; L2 does not keep twice as much
 _COHORT_TOKENS, _COHORT_BAND = 128, 32
+# To run beside the down GEMM, a combine must take this long, and that GEMM may use only this share of HBM's rate.
+_OVERLAP_CYCLES, _OVERLAP_TRAFFIC = 260_000, 0.7
 _MAX_SWEEPS = 16  # times an expert's row tiles, it must fit 32 bits
 
 FEW_TOKENS, STREAM_TOKENS = 8, 64
@@ -145,7 +154,15 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
 
 
 def plan_overlap(down: Gemm, tokens: int, top_k: int, tile: TilePlan, device: Device) -> Overlap | None:
-    return None
+    """Two launches read the activations twice, which only FP8's repay. And HBM must have room for the combine."""
+    rows, half = tokens * top_k, down.columns // 2 // tile.variant.weight_rows * tile.variant.weight_rows
+    gemm = gemm_cycles(down, rows, tile.variant, tile.tile_rows, device)
+    combine = combine_cycles(down, tokens, top_k, device)
+    pays = combine > _OVERLAP_CYCLES and traffic_cycles(down, rows, device) < _OVERLAP_TRAFFIC * gemm
+    if not (pays and half and device.hopper and down.packing.fp8_tokens):
+        return None
+    spared = 2 * round(device.sms / 2 * min(1 / 8, combine / gemm / 2))
+    return Overlap(half, tile.blocks - spared) if spared else None
 
 
 def plan_stream(

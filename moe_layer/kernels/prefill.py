@@ -1,8 +1,8 @@
 """The launches of a call that takes the tile kernel, from the ids to y.
 
-dispatch -> gate/up -> down -> combine
-dispatch -> gate/up -> down, first columns -> down, the rest, beside the combine of the first -> combine
-sort tokens -> dispatch -> gate/up -> spread -> down by cohorts
+plain:       dispatch -> gate/up -> down -> combine
+overlapped:  dispatch -> gate/up -> down, first columns -> down, the rest, beside the combine of the first -> combine
+by cohorts:  sort tokens -> dispatch -> gate/up -> spread -> down
 """
 
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Prefill:
             self.source = quantize(
                 queue, self.x, shape.gate_up.depth, self.dtype, self.packing, at.quantized, early=self.early
             )
-        if len(self.weights) > 2:
+        if len(self.weights) > 2:  # first, since the combine may start before the routed experts end
             self._shared(queue)
         if cache is None:
             self._routed(queue, self.weights, range(shape.down.experts))
@@ -80,7 +80,6 @@ class Prefill:
         launch = partial(self._tile, queue, rows=self.tokens, experts=1)
         launch(2, gate_up, self.x, at.shared_activations)
         launch(3, down, (at.shared_activations, self.tokens, 2 * down.gemm.depth), at.shared_outputs)
-        self.early = False
 
     def _routed(self, queue: Queue, weights: Sequence[Addresses], places: range) -> None:
         """Both GEMMs of a run of experts."""

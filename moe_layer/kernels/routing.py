@@ -96,7 +96,7 @@ def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device, quantiz
     """For 8 tokens it takes few registers, so that the stream kernel can start beside it."""
     arguments = Struct(
         ("P", "x weight? bias? gate logits? gate_logits? quantized?"), ("q", "x_stride weight_stride?"),
-        (COUNTERS, "counters?"), ("I", "across"), ("i", "tokens hidden experts? experts_per_block round?"),
+        (COUNTERS, "counters?"), ("I", "across"), ("i", "tokens hidden experts? experts_per_block wave_tokens round?"),
     )  # fmt: skip
     registers = 48 if block_tokens == 8 and device.hopper else 0
     constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kQuantizes": quantizes}
@@ -141,7 +141,7 @@ def launch_logits(
     queue.launch(
         logits_kernel(dtype, block_tokens, device, bool(fields.get("quantized"))), token_blocks * across, across=across,
         x=start, x_stride=stride // 2, tokens=tokens, hidden=hidden, gate=gate, experts_per_block=experts_per_block,
-        **(linear._asdict() if linear else {}), **fields,
+        wave_tokens=max(1, device.sms // across) * block_tokens, **(linear._asdict() if linear else {}), **fields,
     )  # fmt: skip
 
 

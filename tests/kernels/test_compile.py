@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import jit
-from moe_layer.formats import FORMATS, Int4
+from moe_layer.formats import FORMATS, Fp8Block, Fp8Tokens, Int4, Mxfp4
 from moe_layer.kernels import CARDS, H100, dense_routing, planner
 from moe_layer.kernels.gemms import Op
 from moe_layer.kernels.layer_plan import kernels_for, plan_layer, shape_of
@@ -39,6 +39,19 @@ def test_every_kernel_of_a_dense_layer():
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_packed_formats(format):
     assert_clean(kernels_at((1, 8, 16384), H100, format()))
+
+
+def test_fp8_activations():
+    assert_clean(kernels_at((16384,), H100, Fp8Tokens(base=Mxfp4())))
+    assert_clean(kernels_at((16384,), CARDS["sm_86"], Fp8Tokens(base=Int4(group_size=32, zero_points=True)))[1:2])
+
+
+@pytest.mark.parametrize("format", [None, Fp8Block()], ids=str)
+def test_cohorts(format):
+    shape = shape_of(make_config(hidden_size=8192, intermediate_size=128), torch.bfloat16, format)
+    plan = plan_layer(shape, 16384, None, False, H100)
+    assert plan.by_cohorts
+    assert_clean(set(plan.kernels) - {plan.tiles[0].kernel})
 
 
 def test_the_strip_kernel_with_everything_at_once():

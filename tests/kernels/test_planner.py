@@ -106,8 +106,8 @@ MEASURED = [
     ("mixtral", None, 512, {"tokens": 160}),
     ("mixtral", None, 4096, {"tokens": 160}),
     ("mixtral", Int4(), 512, {"tokens": 160}),
-    ("mixtral", Fp8Block(), 512, {"cluster": 2}),
-    ("mixtral", Fp8Block(), 4096, {"cluster": 1}),
+    ("mixtral", Fp8Block(), 4096, {"turned": True}),
+    ("qwen3-30b", Fp8Block(), 16384, {"turned": True}),
 ]
 
 
@@ -117,6 +117,12 @@ def test_the_choices_that_matter(model, format, tokens, wanted):
     for tile in plan_layer(shape_of(config, torch.bfloat16, format), tokens, config.router, False, H100).tiles[:2]:
         assert {name: getattr(tile.variant, name) for name in wanted} == wanted
         assert tile.tile_rows == tile.variant.tokens
+
+
+def test_a_deep_fp8_gemm_of_few_tiles_takes_them_in_pairs():
+    config = MoEConfig.from_pretrained("mixtral")  # any other variant was measured to take 20% longer
+    plan = plan_layer(shape_of(config, torch.bfloat16, Fp8Block()), 512, config.router, False, H100)
+    assert plan.tiles[1].variant.cluster == 2
 
 
 def test_all_token_counts_share_a_few_kernels():
