@@ -142,6 +142,8 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
     """A down GEMM that leaves nothing to combine, if that is faster. Only WGMMA is fast enough for all its zeros."""
     if not device.hopper or max(down.experts, top_k) > MOST_EXPERTS:
         return None
+    if dtype is torch.float16 and not down.packing.fp8_tokens:
+        return None  # an activation times its weight could leave fp16's range
     widest = [each for each in tile_variants(down.packing, False, device) if each.cluster == 1][-1]
     variant, rows = widest._replace(tokens=_COHORT_TOKENS, token_step=_COHORT_TOKENS, cohorts=True), tokens * top_k
     if down.packing.token_bytes(down.experts * variant.padded(down.depth)) > 2 * top_k * down.columns:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_layer import RouterConfig, quantize
+from moe_layer import MoEConfig, RouterConfig, quantize
 from moe_layer.formats import Fp8Block, Fp8Tokens, Int4, Int8, Mxfp4, Nvfp4
 from moe_layer.kernels import H100, planner
 from moe_layer.kernels.layer_plan import plan_layer, shape_of
@@ -40,6 +40,8 @@ def test_which_layers_go_by_cohorts(format, fields, joins):
     shape = shape_of(config, torch.bfloat16, format)
     assert plan_layer(shape, 8192, config.router, False, H100).by_cohorts is joins
     assert not plan_layer(shape, 8192, config.router, True, H100).by_cohorts
+    in_fp16 = plan_layer(shape_of(config, torch.float16, format), 8192, config.router, False, H100)
+    assert in_fp16.by_cohorts is (joins and format == Fp8Block())
     assert not plan_layer(shape._replace(slots=config.num_experts), 8192, config.router, False, H100).by_cohorts
 
 
@@ -48,9 +50,9 @@ def test_which_layers_go_by_cohorts(format, fields, joins):
     ("format", "dtype", "width", "experts", "top_k"),
     [
         (None, torch.bfloat16, 40, 32, 9),
-        (None, torch.float16, 200, 3, 1),
+        (None, torch.bfloat16, 200, 3, 1),
         (Fp8Block(), torch.bfloat16, 128, 32, 4),
-        (Fp8Block(), torch.bfloat16, 336, 13, 2),
+        (Fp8Block(), torch.float16, 336, 13, 2),
         (Int4(group_size=32, zero_points=True), torch.bfloat16, 160, 16, 4),
         (Int8(group_size=64), torch.bfloat16, 192, 7, 3),
         (Mxfp4(), torch.bfloat16, 96, 16, 2),
@@ -151,3 +153,20 @@ def test_fp8_activations_at_any_width(format, hidden, width):
     ids[::3, 1] = -1
     poison("cuda")
     cases.assert_fp8_close(layer.experts(x, ids, weights), cases.expected_with_fp8(layer.experts, x, ids, weights))
+
+
+@pytest.mark.parametrize(
+    ("model", "format", "tokens", "overlaps"),
+    [
+        ("qwen3-30b", Fp8Block(), 16384, True),
+        ("qwen3-30b", Fp8Block(), 4096, False),
+        ("qwen3-30b", None, 16384, False),
+        ("mixtral", Fp8Block(), 4096, False),
+    ],
+    ids=str,
+)
+def test_which_calls_overlap_their_combine(model, format, tokens, overlaps):
+    config = MoEConfig.from_pretrained(model)
+    overlap = plan_layer(shape_of(config, torch.bfloat16, format), tokens, config.router, False, H100).overlap
+    assert bool(overlap) is overlaps
+    assert not overlap or (0 < overlap.columns < config.hidden_size and 0 < overlap.blocks < H100.sms)
