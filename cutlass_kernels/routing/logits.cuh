@@ -30,8 +30,7 @@ struct Logits {
     u32 across;  // blocks for the same tokens, the gate's last
     int tokens, hidden, experts;
     int experts_per_block;
-    int wave_tokens;  // of the blocks that run at once
-    int round;        // whether to round the logits to Element
+    int round;  // whether to round the logits to Element
   };
 
   static MOE_DEVICE void run(const Args& args) {
@@ -55,17 +54,8 @@ struct Logits {
     wait_for_previous_kernel();
 
     // A lane loads 8 adjacent values of each operand. That is not the MMA's order, but it is the same for both.
-    // An SM holds one block of many tokens, so L2 is asked for them two rounds ahead, and then for the next block's.
-    constexpr int kRound = kWarps * Fp8::kBlock;
-    const auto prefetch = [&](int k) {
-      const int padded = ceil_div(args.hidden, kRound) * kRound,
-                token = first_token + k / padded * args.wave_tokens + lane / 2;
-      k = k % padded + lane % 2 * 64;
-      if (kOctets > 1 && first_expert == 0 && token < args.tokens && k < args.hidden)
-        prefetch_to_l2(args.x + token * args.x_stride + k);
-    };
     float d[kOctets][4] = {};
-    for (int start = warp * Fp8::kBlock; start < args.hidden; start += kRound) {
+    for (int start = warp * Fp8::kBlock; start < args.hidden; start += kWarps * Fp8::kBlock) {
       uint4 values[2][4] = {}, w[kOctets][4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -79,8 +69,6 @@ struct Logits {
           values[octet][i] = load(x + 8 * octet * args.x_stride, row + 8 * octet < tokens);
         }
       }
-      if (start < kRound) prefetch(start + kRound);
-      prefetch(start + 2 * kRound);
 #pragma unroll
       for (int i = 0; i < 4 * kOctets; ++i) {
         const uint4 &low = values[0][i % 4], &high = values[1][i % 4], &b = w[i / 4][i % 4];
@@ -101,8 +89,8 @@ struct Logits {
     }
     __syncthreads();
 
-    if (const int token = threadIdx.x / C::kTokens, expert = threadIdx.x % C::kTokens;
-        token < tokens && expert < experts) {
+    const int token = threadIdx.x / C::kTokens, expert = threadIdx.x % C::kTokens;
+    if (token < tokens && expert < experts) {
       float logit = 0.0f;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) logit += sums[w][token][expert];

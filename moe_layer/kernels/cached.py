@@ -67,11 +67,16 @@ class Cache(NamedTuple):
         return max(2, min(_SPARE_BYTES // sum(size for _, size in self.host), self.slots))
 
     def groups(self, tokens: int, top_k: int) -> range:
-        """Where a call cuts the absent experts. The last group's GEMMs overlap no copy, so there are several."""
+        """Where a call cuts the absent experts.
+
+        The last group's GEMMs overlap no copy, so a prompt has several. In decode, each one's launches cost more.
+        """
         if not overflows(self.experts, self.slots, tokens, top_k):
             return range(0)
         absent = self.experts - self.slots
-        return range(0, absent, min(self.spare_experts // 2, ceil_div(absent, 4), _THREADS))
+        size = absent if is_decode(tokens, top_k) else ceil_div(absent, 4)
+        most = self.spare_experts if size == absent <= self.spare_experts else self.spare_experts // 2
+        return range(0, absent, min(size, most, _THREADS))
 
 
 class Spare(NamedTuple):

@@ -22,7 +22,7 @@ from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
 from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.packing import launch_quantize
 from moe_layer.kernels.prefill import Prefill
-from moe_layer.kernels.routing import Linear, launch_logits, route_blocks, rule_args
+from moe_layer.kernels.routing import Linear, launch_logits, logits_quantize, route_blocks, rule_args
 from moe_layer.kernels.source import COUNTERS, DTYPE_CODES, RULE_ARGS
 from moe_layer.kernels.streamed import Bank, launch_stream
 from moe_layer.kernels.strips import launch_strips
@@ -83,15 +83,12 @@ class Call(NamedTuple):
 
 
 def _launch_streams(
-    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, quantized: Matrix | None, rule: bytes,
-    ids: dict[str, int],
-) -> None:  # fmt: skip
+    queue: Queue, call: Call, plan: LayerPlan, at: Scratch, x: Matrix, rule: bytes, ids: dict[str, int]
+) -> None:
     """From the ids, or the logits, to each expert's outputs and each slot's row among them."""
     shape, (gate_up, down, *shared_weights) = call.shape, call.weights
     (_, _, hidden, _, packing), slots = shape.down, call.tokens * shape.top_k
-    source = quantized or x
-    if packing.fp8_tokens and not quantized:
-        source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized)
+    source = launch_quantize(queue, x, hidden, call.dtype, packing, at.quantized) if packing.fp8_tokens else x
     routed, shared = Bank(gate_up, down, source, slots, at.activations, at.outputs), None
     if shared_weights:
         shared = Bank(shared_weights[0], shared_weights[1], x, call.tokens, at.shared_activations, at.shared_outputs)
@@ -111,9 +108,7 @@ def enqueue(
     routing, tokens, gate = call.routing, call.tokens, call.shared_gate
     _, experts, hidden, _, packing = (shape := call.shape).down
     x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.cleared}
-    quantized = None  # x, if the logits kernel quantises it. The strip kernel does that for itself.
-    if packing.promotes and call.own_logits and not plan.strips:
-        quantized = (at.quantized, tokens, packing.token_bytes(hidden))
+    quantized = packing.promotes and call.own_logits and logits_quantize(tokens)
     early = bool(plan.tiles and plan.route and packing.fp8_tokens) and not (quantized or call.cache)
 
     if isinstance(routing, Given):
@@ -160,5 +155,5 @@ def enqueue(
         prefill = Prefill(shape, plan, at, x, quantized, call.weights, call.activation, ids, combine, early)
         return prefill.launch(queue, call.cache, spares)
     assert plan.combine is not None
-    _launch_streams(queue, call, plan, at, x, quantized, rule, ids)
+    _launch_streams(queue, call, plan, at, x, rule, ids)
     plan.combine.launch(queue, tokens, **combine, ready=at.counters + 4 * (plan.counters - 1))

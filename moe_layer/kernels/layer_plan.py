@@ -21,7 +21,7 @@ from moe_layer.kernels.memory import ceil_div, lay_out
 from moe_layer.kernels.narrowing import narrow_kernel, units_kernel
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
 from moe_layer.kernels.planner import Overlap, StreamPlan, TilePlan
-from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, route_kernel
+from moe_layer.kernels.routing import logits_block_tokens, logits_kernel, logits_quantize, route_kernel
 from moe_layer.kernels.strips import StripPlan, plan_strips
 from moe_layer.kernels.variants import STREAM_SLOTS, clear_kernel
 
@@ -109,7 +109,8 @@ def _plan_cached(
     experts = shape.down.experts
     if not (grouped := overflows(experts, shape.slots, tokens, shape.top_k)):
         gate_up, down = (gemm._replace(experts=shape.slots) for gemm in (shape.gate_up, shape.down))
-        shape = shape._replace(gate_up=gate_up, down=down)
+        # With a slot each, no expert ever moves.
+        shape = shape._replace(gate_up=gate_up, down=down, slots=shape.slots * (shape.slots < experts))
     plan = _plan_experts(shape, tokens, None, batch_invariant or grouped, device)
     routes = router is not None and place_routes(experts, tokens, shape.top_k)
     place = place_kernel((router, experts) if router and routes else None, device)
@@ -159,8 +160,9 @@ def plan_layer(
 ) -> LayerPlan:
     """`tokens` is a size class, and `router` None if the ids are given."""
     plan = (_plan_cached if shape.slots else _plan_experts)(shape, tokens, router, batch_invariant, device)
-    kinds = range(1 + shape.down.packing.promotes) if router else ()
-    logits = [logits_kernel(shape.dtype, logits_block_tokens(tokens), device, bool(quantizes)) for quantizes in kinds]
+    quantizes = shape.down.packing.promotes and logits_quantize(tokens)
+    kinds = dict.fromkeys((False, quantizes)) if router else {}  # the first serves a shared gate beside cuBLAS
+    logits = [logits_kernel(shape.dtype, logits_block_tokens(tokens), device, kind) for kind in kinds]
     return plan._replace(kernels=(*plan.kernels, *filter(None, [plan.route]), *logits))
 
 

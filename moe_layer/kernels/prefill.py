@@ -31,7 +31,7 @@ class Prefill:
     plan: LayerPlan
     at: Scratch
     x: Matrix
-    quantized: Matrix | None  # x, if an earlier kernel has written that
+    quantized: bool  # whether the logits kernel has written x in FP8
     weights: Sequence[Addresses]  # gate/up and down, then the shared expert's
     activation: Activation
     ids: dict[str, int]  # their address and dtype
@@ -40,7 +40,7 @@ class Prefill:
 
     def __post_init__(self) -> None:
         self.tokens, self.dtype, self.packing = self.x[1], self.shape.dtype, self.shape.down.packing
-        self.slots, self.claims, self.source = self.tokens * self.shape.top_k, 0, self.quantized or self.x
+        self.slots, self.claims, self.source = self.tokens * self.shape.top_k, 0, self.x
 
     def launch(self, queue: Queue, cache: Cache | None, spares: Sequence[Spare]) -> None:
         shape, plan, at, tokens = self.shape, self.plan, self.at, self.tokens
@@ -53,7 +53,9 @@ class Prefill:
             offsets=at.offsets, sources=at.sources, rows=at.rows,
             counters=COUNTERS.pack(data=at.counters, size=plan.tile_launches(len(groups))),
         )  # fmt: skip
-        if self.packing.fp8_tokens and not self.quantized:
+        if self.quantized:
+            self.source = at.quantized, tokens, self.packing.token_bytes(shape.gate_up.depth)
+        elif self.packing.fp8_tokens:
             quantize = launch_narrow if self.packing.narrows else launch_quantize
             self.source = quantize(
                 queue, self.x, shape.gate_up.depth, self.dtype, self.packing, at.quantized, early=self.early

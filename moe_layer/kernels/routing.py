@@ -28,7 +28,8 @@ from moe_layer.weights import RouterWeights
 ROUTE_THREADS = 128
 # Up to here our logits kernel beats cuBLAS, which takes longer to start but reads the operands less often.
 _OWN_LOGITS_TOKENS = 64
-_OWN_LOGITS_EXPERTS = 16  # for any number of tokens: it then reads each once
+# With 8 experts it is as fast for any number. With 16 it is a little slower, which FP8 repays for so many.
+_OWN_LOGITS_MANY = 8192
 
 
 class Linear(NamedTuple):
@@ -96,7 +97,7 @@ def logits_kernel(dtype: torch.dtype, block_tokens: int, device: Device, quantiz
     """For 8 tokens it takes few registers, so that the stream kernel can start beside it."""
     arguments = Struct(
         ("P", "x weight? bias? gate logits? gate_logits? quantized?"), ("q", "x_stride weight_stride?"),
-        (COUNTERS, "counters?"), ("I", "across"), ("i", "tokens hidden experts? experts_per_block wave_tokens round?"),
+        (COUNTERS, "counters?"), ("I", "across"), ("i", "tokens hidden experts? experts_per_block round?"),
     )  # fmt: skip
     registers = 48 if block_tokens == 8 and device.hopper else 0
     constants: Constants = {"Element": ELEMENTS[dtype], "kTokens": block_tokens, "kQuantizes": quantizes}
@@ -110,8 +111,13 @@ def logits_block_tokens(tokens: int) -> int:
     return 8 if tokens <= _OWN_LOGITS_TOKENS else 16
 
 
-def may_own_logits(tokens: int, experts: int, batch_invariant: bool) -> bool:
-    return batch_invariant or tokens <= _OWN_LOGITS_TOKENS or experts <= _OWN_LOGITS_EXPERTS
+def logits_quantize(tokens: int) -> bool:
+    """Whether our logits kernel writes FP8 tokens too. For a few, a launch with more blocks is sooner done."""
+    return tokens > _OWN_LOGITS_TOKENS
+
+
+def _beats_cublas(tokens: int, experts: int) -> bool:
+    return tokens <= _OWN_LOGITS_TOKENS or experts <= (16 if tokens >= _OWN_LOGITS_MANY else 8)
 
 
 def own_linear(
@@ -122,7 +128,7 @@ def own_linear(
     able = router.weight.dtype is x.dtype is not torch.float32 and hidden % 8 == 0
     if batch_invariant and not able:
         raise NotCovered("a batch-invariant router needs a 16-bit weight in x's dtype, and a width that 8 divides")
-    if not able or not may_own_logits(tokens, len(router.weight), batch_invariant):
+    if not able or not (batch_invariant or _beats_cublas(tokens, len(router.weight))):
         return None
     weight, bias = vector_rows(router.weight), dense_address(router.bias, copies)
     start = held_address(router.weight, weight, copies)
@@ -141,7 +147,7 @@ def launch_logits(
     queue.launch(
         logits_kernel(dtype, block_tokens, device, bool(fields.get("quantized"))), token_blocks * across, across=across,
         x=start, x_stride=stride // 2, tokens=tokens, hidden=hidden, gate=gate, experts_per_block=experts_per_block,
-        wave_tokens=max(1, device.sms // across) * block_tokens, **(linear._asdict() if linear else {}), **fields,
+        **(linear._asdict() if linear else {}), **fields,
     )  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def test_which_layers_go_by_cohorts(format, fields, joins):
     assert not plan_layer(shape, 8192, config.router, True, H100).by_cohorts
     in_fp16 = plan_layer(shape_of(config, torch.float16, format), 8192, config.router, False, H100)
     assert in_fp16.by_cohorts is (joins and format == Fp8Block())
-    assert not plan_layer(shape._replace(slots=config.num_experts), 8192, config.router, False, H100).by_cohorts
+    assert not plan_layer(shape._replace(slots=config.num_experts - 1), 8192, config.router, False, H100).by_cohorts
 
 
 @pytest.mark.gpu
@@ -97,6 +97,15 @@ def test_cohorts_on_transposed_weights_and_in_a_graph():
 
 
 @pytest.mark.gpu
+def test_cohorts_with_a_slot_for_every_expert():
+    layer, x = make_layer("cuda", hidden_size=1024, intermediate_size=72), randn(700, 1024, device="cuda")
+    with by_cohorts():
+        expected = layer(x)
+        layer.experts.keep_on_host(layer.config.num_experts, x.device)
+        assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", [Fp8Block(per_row=True), Int8(), Nvfp4()], ids=str)
 def test_scales_of_finished_sums_keep_a_layer_from_cohorts(format):
     layer, x = make(format, hidden_size=2048, intermediate_size=128), randn(300, 2048, device="cuda")
@@ -116,17 +125,20 @@ def test_a_combine_beside_the_down_gemm_changes_no_bit(format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [9, 64, 65, 1000])
-def test_the_logits_kernel_quantises_as_the_quantiser_does(tokens):
-    layer = make(Fp8Block(), hidden_size=2192, intermediate_size=128, expert_bias=True)
+@pytest.mark.parametrize(("tokens", "experts"), [(65, 5), (1000, 8), (8201, 13)])
+def test_the_logits_kernel_quantises_as_the_quantiser_does(tokens, experts):
+    layer = make(Fp8Block(), hidden_size=2192, intermediate_size=128, num_experts=experts, expert_bias=True)
     x = randn(tokens, 2192, device="cuda") * randn(tokens, 2192, device="cuda", seed=1).exp()
     poison("cuda")
-    assert torch.equal(layer(x), layer.experts(x, *layer.router(x)))
+    routing = layer.router(x)
+    assert torch.equal(layer(x), layer.experts(x, *routing))
+    layer.batch_invariant = True
+    assert torch.equal(layer.router(x[-3:])[1], routing[1][-3:])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [Fp8Block(), Mxfp4()], ids=str)
-@pytest.mark.parametrize("experts", [16, 24])
+@pytest.mark.parametrize("experts", [8, 24])
 def test_what_runs_beside_the_routing_sees_the_layer_before(format, experts):
     layer = quantize(
         make_layer("cuda", hidden_size=1024, intermediate_size=256, num_experts=experts, expert_bias=True),
