@@ -65,7 +65,11 @@ def prefill(device):
         make_layer(device, hidden_size=HIDDEN, intermediate_size=96, **FULL).experts(x, ids, weights)
     for format in (Int4(group_size=32, zero_points=True), "mxfp4", "nvfp4"):
         layer = quantize(dense, format, fp8_activations=True)
+        layer.batch_invariant = True  # for our own logits, as above
         layer(x), layer.experts(x, ids, weights)
+    quantize(make_layer(device, hidden_size=HIDDEN + 16, num_experts=8), "fp8_block")(
+        randn(70, HIDDEN + 16, device=device)
+    )
 
 
 def cache(device):

@@ -9,6 +9,7 @@ import torch
 from moe_layer import MoEConfig, MoEError, RouterConfig
 from moe_layer.formats import FORMATS, Fp8Block, Int4, Mxfp4
 from moe_layer.kernels import CARDS, H100, planner
+from moe_layer.kernels.cached import Cache
 from moe_layer.kernels.layer_plan import count_pieces, kernels_for, plan_layer, scratch_for, shape_of
 from moe_layer.kernels.strips import plan_strips
 from tests.builders import make_config
@@ -131,6 +132,16 @@ def test_all_token_counts_share_a_few_kernels():
     assert len(listed) <= 20
     for size in {planner.size_class(tokens) for tokens in range(1, 20_001)} | set(range(1, 65)):
         assert set(plan_layer(shape, size, config.router, False, H100).kernels) <= listed
+
+
+def test_the_groups_of_absent_experts_cover_them_and_fit_the_spare_memory():
+    rng = random.Random(3)
+    for _ in range(500):
+        experts, tokens = rng.choice([3, 16, 128, 4096]), rng.choice([2, 64, 65, 4096])
+        cache = Cache(experts, rng.randint(1, experts - 1), ((0, 2 ** rng.randint(10, 29)),), b"", 0, 0)
+        if groups := cache.groups(tokens, 2):
+            assert groups.stop == experts - cache.slots and groups.step <= 512
+            assert min(2, len(groups)) * groups.step <= cache.spare_experts
 
 
 def test_a_size_class_is_at_most_an_eighth_larger():
