@@ -88,7 +88,7 @@ struct Pipeline {
     }
     for (int i = 0; i < kQueueSize; ++i) {
       Barrier::init(&queue_full[i], 1);
-      Barrier::init(&queue_empty[i], 1 + kTokenWarps + 4 * C::kConsumers);
+      Barrier::init(&queue_empty[i], 32 * (1 + kTokenWarps + 4 * C::kConsumers));
     }
     Barrier::init(&claim, 1);
     if constexpr (kHopper) cutlass::arch::fence_barrier_init();
@@ -111,8 +111,7 @@ struct Pipeline {
       wait(queue_full[cursor.index], cursor.phase);
       Work work = queue[cursor.index];
       work.gemm = uniform(work.gemm), work.rows = uniform(work.rows), work.steps = uniform(work.steps);
-      __syncwarp();
-      if (lane_index() == 0) arrive(queue_empty[cursor.index]);
+      arrive(queue_empty[cursor.index]);  // in every lane, as in `release`
       if (work.gemm < 0) return;
       body(work);
     }

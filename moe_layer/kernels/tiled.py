@@ -16,6 +16,7 @@ from moe_layer.kernels.combining import combine
 from moe_layer.kernels.device import NotCovered, device_at
 from moe_layer.kernels.gemms import SLAB_ROW_BYTES, Addresses, locate, locate_experts, locate_shared, tuning
 from moe_layer.kernels.memory import Matrix, address, current_queue, dense, matrix, vector_rows
+from moe_layer.kernels.narrowing import launch_narrow, launch_units
 from moe_layer.kernels.packing import launch_quantize
 from moe_layer.kernels.routing import launch_logits
 from moe_layer.kernels.variants import TOKEN_BOX, clear_kernel
@@ -71,15 +72,19 @@ def _gemm(
     device, queue = device_at(index), current_queue(index)
     plan = planner.plan_tile(weights.gemm, planner.size_class(rows), gather is not None, x.dtype, device)
     x, offsets, gather, counter = vector_rows(x), dense(offsets), dense(gather), x.new_empty(1, dtype=torch.int32)
-    source, packing = matrix(x), weights.gemm.packing
+    source, packing, units = matrix(x), weights.gemm.packing, None
     if packing.fp8_tokens:
         quantized = x.new_empty((len(x), packing.token_bytes(x.shape[1])), dtype=torch.uint8)
-        source = launch_quantize(queue, source, x.shape[1], x.dtype, packing, quantized.data_ptr())
+        quantize = launch_narrow if packing.narrows else launch_quantize
+        source = quantize(queue, source, x.shape[1], x.dtype, packing, quantized.data_ptr())
+    if packing.narrows:
+        units = x.new_empty((weights.gemm.experts, weights.gemm.weight_rows), dtype=torch.float32)
+        launch_units(queue, weights, units.data_ptr(), early=False)
     queue.launch(clear_kernel(device), 1, data=counter.data_ptr(), size=1)
     launch_tile(
         queue, plan, weights, source, out.data_ptr(), activation,
         rows=rows, claimed=counter.data_ptr(), offsets=address(offsets), sources=address(gather), zero_rest=True,
-        experts=weights.gemm.experts,
+        experts=weights.gemm.experts, inverses=address(units),
     )  # fmt: skip
     return out
 
@@ -92,9 +97,7 @@ def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None
 def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
     copies: list[Tensor] = []
     weights = locate(projection, x.dtype, copies)
-    if weights.gemm.packing.narrows:
-        raise NotCovered("FP8 activations for 4-bit experts run on the kernels only under an activation of ours")
-    ragged = weights.gemm.packing.fp8_tokens and weights.gemm.columns % (2 * BLOCK)
+    ragged = weights.gemm.packing.promotes and weights.gemm.columns % (2 * BLOCK)
     if projection.halves > 1 and (ragged or projection.global_scales is not None):
         raise NotCovered("the GEMM kernels keep a gate's scales apart from its up's only under an activation of ours")
     return _gemm(x, weights, offsets)

@@ -77,7 +77,7 @@ def test_swap(device, family):
 
 def test_an_activation_that_is_not_ours(device):
     model = tiny.model("mixtral", device, hidden_act="tanh", intermediate_size=64)
-    report = moe_layer.swap(model, format="nvfp4", fp8_activations=True)
+    report = moe_layer.swap(model, format="mxfp4", fp8_activations=True)
     assert report.layers[0].fused == ("experts",)
     experts, x = first_block(model).experts, states(model, LARGE)[0]
     ids, weights = make_routing(LARGE, device, tiny.TOP_K, tiny.EXPERTS)
