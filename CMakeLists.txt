@@ -7,7 +7,7 @@ project(moe_layer LANGUAGES NONE)
 
 set(MOE_MODELS granite-1b CACHE STRING "Names in configs/models or paths of config.json files, separated by ';'")
 set(MOE_DTYPES bfloat16 CACHE STRING "bfloat16, float16, or both separated by ';'")
-set(MOE_ARCHS sm_90a CACHE STRING "Any of sm_80, sm_86, sm_89, sm_90a, sm_100 and sm_120, separated by ';'")
+set(MOE_ARCHS sm_90a CACHE STRING "Architectures that docs/install.md lists, such as sm_86, separated by ';'")
 set(MOE_FORMAT "" CACHE STRING "The routed experts' weight format, such as 'int4 --group-size 32'; empty for dense")
 set(MOE_OUTPUT "${PROJECT_BINARY_DIR}/kernels" CACHE PATH "The folder that receives the kernels")
 

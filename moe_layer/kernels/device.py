@@ -17,6 +17,7 @@ class Device(NamedTuple):
     arch: str
     sms: int
     shared_bytes: int  # the most that one block may have
+    option: int | None = None  # for listing kernels: the planner takes this one of each choice, whatever it costs
 
     @property
     def hopper(self) -> bool:
@@ -30,10 +31,14 @@ H100 = Device("sm_90a", 132, 232448)
 CARDS = {
     "sm_80": Device("sm_80", 108, 166912),
     "sm_86": Device("sm_86", 82, 101376),
+    "sm_87": Device("sm_87", 16, 166912),
     "sm_89": Device("sm_89", 142, 101376),
     "sm_90a": H100,
     "sm_100": Device("sm_100", 148, 232448),
+    "sm_103": Device("sm_103", 148, 232448),
+    "sm_110": Device("sm_110", 20, 232448),
     "sm_120": Device("sm_120", 170, 101376),
+    "sm_121": Device("sm_121", 48, 101376),
 }
 
 

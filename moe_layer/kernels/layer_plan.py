@@ -257,4 +257,6 @@ def kernels_for(config: MoEConfig, dtype: torch.dtype, device: Device, format: F
 def specs_for(
     config: MoEConfig, dtype: torch.dtype, device: Device = H100, format: Format | None = None
 ) -> list[KernelSpec]:
-    return list(dict.fromkeys(kernel.spec for kernel in kernels_for(config, dtype, device, format)))
+    """What to compile ahead of time. It serves every card of this architecture, on which the costs may differ."""
+    cards = (device._replace(option=option) for option in range(planner.MOST_OPTIONS))
+    return list(dict.fromkeys(kernel.spec for card in cards for kernel in kernels_for(config, dtype, card, format)))

@@ -22,6 +22,8 @@ from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.variants import STREAM_BYTES, STREAM_SLOTS, Variant, stream_kernel, tile_kernel
 
+MOST_OPTIONS = 3  # of any choice between kernels
+
 _OUTPUT_BYTES_IN_L2 = 18 << 20
 _EXPERT_BYTES_IN_L2 = 8 << 20
 _HEAD_START_BYTES = 10 << 20  # what HBM gives during routing and dispatch; L2 does not keep twice as much
@@ -102,13 +104,16 @@ def tile_variants(packing: Packing, gather: bool, device: Device) -> tuple[Varia
     return NARROW._replace(gather=gather), WIDE._replace(gather=gather), PAIRED._replace(gather=gather)
 
 
+def _prefers(cycles: float, others: float, device: Device) -> bool:
+    return cycles < others if device.option is None else device.option == 0
+
+
 def choose_tile(gemm: Gemm, rows: int, gather: bool, device: Device) -> tuple[Variant, int]:
     """The variant, and the most rows in a block's tile. Fewer than it can hold make more tiles, for idle SMs."""
-    choices = [
-        (variant, tile_rows)
-        for variant in tile_variants(gemm.packing, gather, device)
-        for tile_rows in range(variant.tokens, 0, -variant.token_step)
-    ]
+    variants = tile_variants(gemm.packing, gather, device)
+    if device.option is not None:
+        variants = (variants[device.option % len(variants)],)
+    choices = [(each, tile_rows) for each in variants for tile_rows in range(each.tokens, 0, -each.token_step)]
     return min(choices, key=lambda choice: gemm_cycles(gemm, rows, choice[0], choice[1], device))
 
 
@@ -149,7 +154,8 @@ def plan_cohorts(down: Gemm, tokens: int, top_k: int, dtype: torch.dtype, device
     if down.packing.token_bytes(down.experts * variant.padded(down.depth)) > 2 * top_k * down.columns:
         return None  # a spread row takes the place of a token's outputs
     apart = gemm_cycles(down, rows, *choose_tile(down, rows, False, device), device)
-    if cohort_cycles(down, tokens, top_k, variant, device) >= apart + combine_cycles(down, tokens, top_k, device):
+    apart += combine_cycles(down, tokens, top_k, device)
+    if not _prefers(cohort_cycles(down, tokens, top_k, variant, device), apart, device):
         return None
     kernel = tile_kernel(variant, down.op, down.packing, dtype, device)
     return TilePlan(kernel, variant, device.sms, variant.tokens, _COHORT_BAND, 1, KEEP_IN_L2, 0)
@@ -207,4 +213,4 @@ def plan_stream(
 
 def choose_strips(gemms: LayerGemms, tokens: int, top_k: int, device: Device) -> bool:
     """Whether the strip kernel is to take a call that it can serve, in place of the stream kernel."""
-    return strip_cycles(gemms, tokens, top_k, device) < stream_cycles(gemms, tokens, top_k, device)
+    return _prefers(strip_cycles(gemms, tokens, top_k, device), stream_cycles(gemms, tokens, top_k, device), device)

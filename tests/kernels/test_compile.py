@@ -16,6 +16,8 @@ from tests.builders import FULL, GROUPED_ROUTER, make_config
 
 CONFIG = make_config(**FULL | {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 256})
 ROUTED = make_config(hidden_size=2048, intermediate_size=768, num_experts=128)
+# With the instructions and the shared memory of another card.
+SIBLINGS = ("sm_87", "sm_103", "sm_110", "sm_121")
 
 
 def assert_clean(kernels):
@@ -70,7 +72,12 @@ def test_dense_scores_and_the_loss():
     assert_clean([*kernels, dense_routing.loss_kernel(H100), dense_routing.loss_backward_kernel(H100)])
 
 
-@pytest.mark.parametrize("arch", [arch for arch in CARDS if arch != H100.arch])
+@pytest.mark.parametrize("arch", SIBLINGS)
+def test_siblings_of_other_cards(arch):
+    assert_clean([plan_layer(shape_of(ROUTED, torch.bfloat16), 4096, None, False, CARDS[arch]).tiles[0].kernel])
+
+
+@pytest.mark.parametrize("arch", [arch for arch in CARDS if arch not in (H100.arch, *SIBLINGS)])
 def test_other_cards(arch):
     formats = [None, *(kind() for kind in FORMATS.values() if kind is not Int4), Int4(group_size=32, zero_points=True)]
     kernels = kernels_at((1, 8), CARDS[arch])

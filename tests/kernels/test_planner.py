@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from moe_layer import MoEConfig, MoEError, RouterConfig
 from moe_layer.formats import FORMATS, Fp8Block, Int4, Mxfp4
 from moe_layer.kernels import CARDS, H100, planner
 from moe_layer.kernels.cached import Cache
-from moe_layer.kernels.layer_plan import count_pieces, kernels_for, plan_layer, scratch_for, shape_of
+from moe_layer.kernels.layer_plan import count_pieces, kernels_for, plan_layer, scratch_for, shape_of, specs_for
 from moe_layer.kernels.strips import plan_strips
 from tests.builders import make_config
 
@@ -132,6 +133,23 @@ def test_all_token_counts_share_a_few_kernels():
     assert len(listed) <= 20
     for size in {planner.size_class(tokens) for tokens in range(1, 20_001)} | set(range(1, 65)):
         assert set(plan_layer(shape, size, config.router, False, H100).kernels) <= listed
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90a"])
+def test_a_build_serves_any_card_and_cache_of_its_architecture(arch):
+    rng, deepseek = random.Random(4), MoEConfig.from_pretrained("deepseek-v3")
+    thin = make_config(hidden_size=4096, intermediate_size=256)
+    cases = [(deepseek, Fp8Block()), (thin, None), *((random_config(rng), rng.choice(ALL_FORMATS)) for _ in range(2))]
+    for config, format in cases:
+        built, shape = (
+            set(specs_for(config, torch.bfloat16, CARDS[arch], format)),
+            shape_of(config, torch.bfloat16, format),
+        )
+        for sms, tokens in product((7, 16, 46, 78, 114, 188), (1, 2, 3, 4, 8, 24, 64, 96, 256, 640, 2048, 16384)):
+            for slots in (0, rng.randint(config.router.top_k, config.num_experts)):
+                card = CARDS[arch]._replace(sms=sms)
+                plan = plan_layer(shape._replace(slots=slots), tokens, config.router, False, card)
+                assert {kernel.spec for kernel in plan.kernels} <= built, (config, format, sms, tokens, slots)
 
 
 def test_the_groups_of_absent_experts_cover_them_and_fit_the_spare_memory():
