@@ -107,9 +107,12 @@ struct Mainloop {
       if (work.rows > kWidth) return Wider::run(pipe, cursor, gemm, work, consumer, sums, factors);
     }
     constexpr bool kDirect = kHopper && !Format::kExpands && !Format::kFp8Tokens;
+    // The first direct WGMMA ignores the sums, but CUDA 12's ptxas serialises the loop unless they are set and fenced.
+    constexpr bool kZeroes = !kDirect || __CUDACC_VER_MAJOR__ < 13;
 #pragma unroll
-    for (int i = 0; i < (kDirect ? 0 : kWidth); ++i) sums.blocks[i % 2][i / 2] = 0.0f;
+    for (int i = 0; i < (kZeroes ? kWidth : 0); ++i) sums.blocks[i % 2][i / 2] = 0.0f;
     if constexpr (kDirect) {
+      if constexpr (kZeroes) Multiply::template finish<0>(sums);
       run_direct(pipe, cursor, work.steps, consumer, sums);
     } else if constexpr (P::kNarrows) {
       Multiply::template finish<0>(sums);  // which keeps the zeros from among the WGMMAs

@@ -16,6 +16,8 @@ def compile_spec(spec: KernelSpec) -> Compiled:
     nvrtc = toolchain.nvrtc()
     options = [f"--gpu-architecture={spec.arch}", "-default-device", *OPTIONS]
     options += [f"-I{folder}" for folder in (kernel_headers(), *toolchain.include_paths())]
+    if nvrtc.version < (12, 8):  # whose runtime has no headers for these types, so that CCCL would find CUDA 13's
+        options += ["-DCCCL_DISABLE_NVFP6_SUPPORT", "-DCCCL_DISABLE_NVFP4_SUPPORT"]
     if nvrtc.version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it skips ptxas's report
     # NVRTC opens this second library by name, and some releases do not look in their own folder.
