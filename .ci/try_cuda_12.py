@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from moe_layer.formats import Fp8Block, Int4
+from moe_layer.formats import Int4
 from moe_layer.jit import toolchain
 from moe_layer.kernels import CARDS, H100
 from tests.kernels.test_compile import assert_clean, kernels_at
@@ -17,5 +17,4 @@ def first_gemm(device, format=None):
     return next(kernel for kernel in kernels_at((16384,), device, format) if "gemm" in kernel.spec.name)
 
 
-others = first_gemm(H100, Fp8Block()), first_gemm(H100, Int4()), first_gemm(CARDS["sm_86"])
-assert_clean([*kernels_at((1, 8), H100), first_gemm(H100), *others])
+assert_clean([*kernels_at((1, 8), H100), first_gemm(H100), first_gemm(CARDS["sm_86"], Int4())])

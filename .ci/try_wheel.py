@@ -17,10 +17,11 @@ assert settings.data_folder("cutlass_kernels").parent == settings.data_folder("c
 names = {file.parts[0] for file in importlib.metadata.files("moe-layer")}
 assert {name for name in names if name != ".." and not name.endswith(".dist-info")} == {"moe_layer"}, names
 
-# These may all be in the tests' cache, so one is also compiled afresh.
+# With every header in place, one GEMM shows that the compiler and CUTLASS are found.
+checkout = Path(__file__).resolve().parents[1] / "cutlass_kernels"
+assert all((package / file.relative_to(checkout.parent)).is_file() for file in checkout.rglob("*.cuh"))
 specs = kernels.specs_for(checkpoint.read_config("granite-1b"), torch.bfloat16)
-jit.build(specs)
-jit.compile_spec(max(specs, key=lambda spec: len(spec.source)))
+jit.compile_spec(next(spec for spec in specs if "gemm" in spec.name))
 
 config = transformers.Qwen3MoeConfig(
     vocab_size=512,

@@ -17,7 +17,7 @@ from tests.builders import FULL, GROUPED_ROUTER, make_config
 CONFIG = make_config(**FULL | {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 256})
 ROUTED = make_config(hidden_size=2048, intermediate_size=768, num_experts=128)
 # With the instructions and the shared memory of another card.
-SIBLINGS = ("sm_87", "sm_103", "sm_110", "sm_121")
+SIBLINGS = ("sm_87", "sm_89", "sm_103", "sm_110", "sm_121")
 
 
 def assert_clean(kernels):
