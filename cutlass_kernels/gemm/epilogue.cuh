@@ -25,6 +25,9 @@ struct Epilogue {
 
   static constexpr int kHalfRows = Op::kInterleaved ? 2 : 1;  // times the columns
 
+  // Passes are made for so many rows, if the tile has fewer.
+  const int least_rows = 0;
+
   // Without WGMMA there are no registers to spare for what the compiler would work out from this before the products.
   const u32 thread = kHopper ? threadIdx.x : thread_index_here();
 
@@ -156,7 +159,7 @@ struct Epilogue {
     }
 #pragma unroll
     for (int first = 0; first < kTokens; first += kPassTokens) {
-      if (first >= work.rows) break;
+      if (first >= work.rows && first >= least_rows) break;
       char* staging = stagings[consumer][buffer ^= 1];
 #pragma unroll
       for (int octet = first / 8; octet < min((first + kPassTokens) / 8, Sums::kOctets); ++octet) {

@@ -29,6 +29,7 @@ struct StageCopies {
   static constexpr int kRowsAtOnce = C::kThreads / 8, kTokenPasses = ceil_div(C::kTokens, kRowsAtOnce);
   static constexpr int kCopies = Weights::kPasses + S::kTokenSlabs * kTokenPasses;
   static_assert(C::kThreads == 64 * S::kBlocks && S::kBoxes == 1 && C::kStages > 1);
+  static_assert(C::kConsumers == 2 || !S::kCopiesScales);
 
   MultistageMemory<C>& shared;
   const Args& args;
@@ -45,7 +46,7 @@ struct StageCopies {
   u32 weights_to, tokens_to;
 
   static MOE_DEVICE int block(u32 thread) { return thread / 32 % S::kBlocks; }
-  static MOE_DEVICE int in_block(u32 thread) { return thread / kWarpgroupThreads * 32 + thread % 32; }
+  static MOE_DEVICE int in_block(u32 thread) { return thread / (32 * S::kBlocks) * 32 + thread % 32; }
   MOE_DEVICE BlockPlace place(u32 thread) const {
     return S::template block_place<Op>(expert, column, block(thread), step);
   }
@@ -138,7 +139,7 @@ struct StageCopies {
 template <class C, class Op, class Kernel>
 MOE_DEVICE void run_multistage(MultistageMemory<C>& shared, Kernel& kernel) {
   using Memory = MultistageMemory<C>;
-  constexpr int kPairs = C::Format::kPlanes == 0 ? 2 : 1;
+  constexpr int kPairs = C::Format::kPlanes == 0 ? C::kConsumers : 1;
   using Multiply = WarpMainloop<C, Op::kTransposed, kPairs>;
   using Finish = Epilogue<C, Op, C::kTokens / kPairs>;
   static_assert(sizeof(typename Memory::Stage) >= C::kConsumers * sizeof(Staging));
@@ -175,16 +176,15 @@ MOE_DEVICE void run_multistage(MultistageMemory<C>& shared, Kernel& kernel) {
 
     Work work = queued;
     if constexpr (Memory::kNarrows) factors.apply(shared, ring.writing, work, *sums);
-    if constexpr (kPairs > 1) {
-      const int width = Multiply::width(work.rows);
-      work.row += consumer * width, work.rows = min(work.rows - consumer * width, width);
-    }
+    // Both consumers make as many passes. If one passed more barriers than the other, racecheck would report races.
+    const int width = kPairs > 1 ? Multiply::width(work.rows) : 0;
+    if constexpr (kPairs > 1) work.row += consumer * width, work.rows = min(work.rows - consumer * width, width);
     int buffer = 0;
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      Finish{}.run(reinterpret_cast<Staging*>(&shared.stages[ring.writing]), consumer, buffer, gemm, work,
-                   work.column + (kPairs > 1 ? pair : consumer) * Op::kColumns, sums[pair], scale,
-                   args.tuning.activation, nullptr);
+      Finish{width}.run(reinterpret_cast<Staging*>(&shared.stages[ring.writing]), consumer, buffer, gemm, work,
+                        work.column + (kPairs > 1 ? pair : consumer) * Op::kColumns, sums[pair], scale,
+                        args.tuning.activation, nullptr);
     }
     __syncthreads();
   }

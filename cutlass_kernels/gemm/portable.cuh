@@ -58,7 +58,7 @@ template <class C, class Place>
 MOE_DEVICE void load_weight_boxes(Pipeline<C>& pipe, int stage, int expert, u64, Place place) {
   using P = Pipeline<C>;
   static_assert(C::kCluster == 1 && C::kGather);
-#pragma unroll 1
+#pragma unroll
   for (int i = 0; i < P::kBlocks * P::kBoxes; ++i) {
     const u32 to = shared_address(pipe.stages[stage].weights) + i * kBlockRows * P::kBoxBytes;
     auto copy = BoxCopy<P::kBoxBytes, 32>::of(place(i / P::kBoxes, i % P::kBoxes), expert, lane_index());

@@ -26,7 +26,7 @@ MOE_DEVICE void load_weights(Pipeline<C>& pipe, Cursor<C::kStages>& cursor, cons
                       [&](int block, int box) { return P::template weight_box<Op>(gemm, place_of(block), box); });
     __syncwarp();
     if constexpr (P::kCopiesScales) {
-#pragma unroll(P::kNarrows ? P::kBlocks : 1)
+#pragma unroll(P::kNarrows || !kHopper ? P::kBlocks : 1)
       for (int block = 0; block < P::kBlocks; ++block) {
         const BlockPlace place = place_of(block);
         Format::load_scales(pipe.scales[cursor.index][block], gemm, place);

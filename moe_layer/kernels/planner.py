@@ -94,7 +94,7 @@ def _most_tokens(packing: Packing, device: Device) -> int:
 
 
 def _multistage_variants(packing: Packing, device: Device) -> tuple[Variant, ...]:
-    """A wide tile and, for weights that expand, a narrow one with deeper stages."""
+    """A wide tile and a narrow one: with deeper stages if weights expand, and with half the weight rows if dense."""
     room, slabs = device.shared_bytes, 2 if packing.fp8_tokens or packing.bits == 4 else 1
 
     def fitted(variant: Variant, stages: int) -> Variant:
@@ -103,9 +103,11 @@ def _multistage_variants(packing: Packing, device: Device) -> tuple[Variant, ...
         return variant
 
     wide = fitted(_shallower(Variant(_most_tokens(packing, device), 2, slabs=slabs, multistage=True), packing, room), 2)
-    if packing.fp8_tokens or not packing.expands:
+    if packing.fp8_tokens:
         return (wide,)
-    narrow = _shallower(wide._replace(tokens=64, slabs=2 * slabs), packing, room)
+    if not packing.expands:
+        return wide._replace(tokens=64, consumers=1), wide
+    narrow = _shallower(wide._replace(tokens=64, slabs=2 * slabs, token_step=8), packing, room)
     return fitted(narrow._replace(slabs=max(narrow.slabs, slabs)), 3), wide  # memory is slow at 32 bytes of each row
 
 
@@ -211,7 +213,9 @@ def plan_stream(
         return None
     # One warpgroup cannot expand weights as fast as they arrive, and holds only half of an FP8 block's channels.
     consumers = 2 if packing.expands or packing.fp8_tokens else 1
-    width, step = (FEW_TOKENS, FEW_TOKENS) if few else (STREAM_TOKENS, 16)
+    # With mma.sync, those warps also spend cycles on each idle column.
+    width = FEW_TOKENS if few else STREAM_TOKENS
+    step = FEW_TOKENS if few or (packing.expands and not device.hopper) else 16
     variant = Variant(width, consumers, slabs=2 * consumers, token_step=step, claim_lead=-1)
     variant = _shallower(variant, packing, device.shared_bytes - STREAM_BYTES)
     if variant.stages(packing, device.shared_bytes - STREAM_BYTES) < 2:
