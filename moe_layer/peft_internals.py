@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_layer.errors import require
@@ -117,11 +118,40 @@ def must_unmerge(wrapper: Any) -> bool:
     return wrapper.disable_adapters and wrapper.merged
 
 
-def factors_of(wrapper: Any) -> list[tuple[Tensor, Tensor, float]]:
-    """For each adapter that a call must add: `scale * left @ right` has the parameter's shape and dtype."""
+class _Uncast:
+    """Passes for a wrapper whose parameter has the factors' own dtype, so that PEFT gives views of them."""
+
+    def __init__(self, wrapper: Any, name: str) -> None:
+        self.wrapper, self.name = wrapper, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self.wrapper, attribute)
+
+    def get_param(self) -> Any:
+        return self.wrapper.lora_A[self.name].weight
+
+
+def active_in(wrapper: Any) -> list[str]:
+    """The adapters that a call must add."""
     if wrapper.disable_adapters or wrapper.merged:
         return []
-    return [wrapper.get_delta_factors(name) for name in wrapper.active_adapters if name in wrapper.lora_A]
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def factors_of(wrapper: Any, name: str) -> tuple[Tensor, Tensor, float]:
+    """`scale * left @ right` has the parameter's shape."""
+    return type(wrapper).get_delta_factors(_Uncast(wrapper, name), name)
+
+
+def scattered_factor(wrapper: Any, name: str) -> Any:
+    """The matrix in whose rows the experts alternate. In its transpose, each expert's ranks would be whole rows."""
+    return wrapper.lora_B[name].weight
+
+
+def move_factors(wrapper: Any, device: torch.device) -> None:
+    for factor in (*wrapper.lora_A.values(), *wrapper.lora_B.values()):
+        if not factor.weight.is_meta:
+            factor.to(device)
 
 
 def as_stored(wrapper: Any, left: Tensor, right: Tensor) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.config import MoEConfig
-from moe_layer.formats import Format, Projection
+from moe_layer.formats import Format, LowRank, Projection
 
 PROJECTIONS = ("gate_up_proj", "down_proj")  # the names of the routed experts' two in a module
 
@@ -34,19 +34,11 @@ class ExpertWeights(NamedTuple):
     down: Projection  # [E, H, I]
 
 
-class LowRank(NamedTuple):
-    """What an adapter adds to a projection's output: `scale * b @ (a @ x)`. The factors may have any strides."""
-
-    a: Tensor  # [E, rank, depth]
-    b: Tensor  # [E, rows, rank], with the rows in the projection's order
-    scale: float
-
-
 class LowRanks(NamedTuple):
-    """For each of `ExpertWeights`, one for each active adapter."""
+    """An adapter's, for each of `ExpertWeights`."""
 
-    gate_up: tuple[LowRank, ...] = ()
-    down: tuple[LowRank, ...] = ()
+    gate_up: LowRank | None = None
+    down: LowRank | None = None
 
 
 class SharedWeights(NamedTuple):
@@ -83,6 +75,18 @@ def uses_fp8(tokens: int, top_k: int, experts: int, batch_invariant: bool) -> bo
 def in_format(experts: ExpertWeights, format: Format | None) -> ExpertWeights:
     """The same tensors, read as another format with their layout."""
     return ExpertWeights(experts.gate_up._replace(format=format), experts.down._replace(format=format))
+
+
+def low_ranks_in(experts: ExpertWeights) -> LowRanks:
+    return LowRanks(experts.gate_up.low_rank, experts.down.low_rank)
+
+
+def adapted(experts: ExpertWeights, low_ranks: LowRanks) -> ExpertWeights:
+    """The same tensors, with these factors in place of any that they had."""
+    gate_up, down = experts
+    if gate_up.low_rank is low_ranks.gate_up and down.low_rank is low_ranks.down:
+        return experts
+    return ExpertWeights(gate_up._replace(low_rank=low_ranks.gate_up), down._replace(low_rank=low_ranks.down))
 
 
 def tensors_of(experts: ExpertWeights) -> list[Tensor]:

@@ -1,10 +1,12 @@
 """Seeded inputs, weights and layers, made on the device. Most tests share one shape, so that they share kernels."""
 
+from functools import partial
+
 import torch
 
 from moe_layer import MoEConfig, MoELayer, RouterConfig
-from moe_layer.formats import Projection
-from moe_layer.weights import ExpertWeights, SharedWeights
+from moe_layer.formats import LowRank, Projection
+from moe_layer.weights import ExpertWeights, LowRanks, SharedWeights
 
 HIDDEN, INTERMEDIATE, EXPERTS = 128, 64, 16
 PLAIN_ROUTER = RouterConfig(top_k=4)
@@ -79,6 +81,17 @@ def stored_in_out(experts):
 
 def interleaved(experts):
     return changed(experts, gate_up={"interleaved": True})
+
+
+def make_low_ranks(experts, ranks=(16, 16), dtype=torch.bfloat16, interleaved=False):
+    """Factors whose share is about as large as the weights' own. A rank of 0 leaves that projection out."""
+    found, make = [], partial(randn, device=experts.down.weight.device, dtype=dtype)
+    for projection, rank in zip(experts, ranks, strict=True):
+        count, rows, depth = projection.shape
+        a, b = make(count, rank, depth, seed=rows, std=depth**-0.5), make(count, rank, rows, seed=depth + 1, std=0.5)
+        alternates = projection.interleaved or (interleaved and projection.halves > 1)
+        found.append(LowRank(a, b.mT, 2 / rank**0.5, alternates) if rank else None)
+    return LowRanks(*found)
 
 
 def make_shared(device, dtype=torch.bfloat16, **fields) -> SharedWeights:

@@ -27,6 +27,7 @@ struct Place {
     float* weights;   // out, with a Router
     int* places;      // out, for each id; it may be `ids`
     int* absent;      // out, unless null: the experts whose places follow the slots
+    int* owners;      // out, unless null: the expert in each place
     int* table;       // each expert's slot or -1, then each one's score, then a zero
     Counts* counts;
     Counters counters;
@@ -154,7 +155,11 @@ struct Place {
     args.counters.clear();
     __syncthreads();
     if (args.admits && !kernel.admit()) return;
-    if (args.absent) kernel.number_absent(args.admits || blockIdx.x == 0);
+    const bool writes = args.admits || blockIdx.x == 0;
+    if (args.absent) kernel.number_absent(writes);
+    for (int e = kernel.first; args.owners && writes && e < kernel.end; ++e) {
+      if (shared.places[e] >= 0) args.owners[shared.places[e]] = e;
+    }
     const i64 step = (args.admits ? 1 : gridDim.x) * C::kThreads, all = args.rule.tokens * args.top_k;
     for (i64 at = (args.admits ? 0 : blockIdx.x) * C::kThreads + threadIdx.x; at < all; at += step) {
       const int expert = args.admits ? shared.ids[at] : load_index(args.ids, at, args.ids_dtype, args.experts);

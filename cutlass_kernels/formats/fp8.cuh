@@ -100,8 +100,9 @@ struct QuantizeTokens {
   struct Args {
     const typename C::Element* x;
     char* out;
+    const int* offsets;  // unless null, the rows are only those of its `experts`
     i64 stride;
-    int width;
+    int width, experts;
     int spans;  // blocks a token
     int early;
   };
@@ -112,6 +113,7 @@ struct QuantizeTokens {
       return int((blockIdx.x % args.spans * C::kVectors + v) * blockDim.x + threadIdx.x) * 8;
     };
     const Early early(args.early);
+    if (args.offsets && (token < args.offsets[0] || token >= args.offsets[args.experts])) return early.end();
     uint4 loaded[C::kVectors];
 #pragma unroll
     for (int v = 0; v < C::kVectors; ++v) {

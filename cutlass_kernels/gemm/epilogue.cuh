@@ -1,10 +1,11 @@
-// Adds the bias, applies the activation, rounds once to Element and stores a consumer's tile.
+// Adds the bias and an adapter's share, applies the activation, rounds once to Element and stores a consumer's tile.
 //
 // The accumulators hold the tile transposed, so it passes through shared memory a few tokens at a time: in as
 // transposed 8 x 8 matrices, out as whole rows. Two buffers alternate, which takes one barrier a pass. For FP8's second
-// GEMM, the rows are quantised on their way out.
+// GEMM, the rows are quantised on their way out, unless an adapter must read them first.
 #pragma once
 
+#include "adapter/expand.cuh"
 #include "gemm/instructions.cuh"
 
 namespace moe {
@@ -18,7 +19,7 @@ struct Epilogue {
   static constexpr int kRowVectors = kRowBytes / 16;
   static constexpr int kPassTokens = kStagingBytes / kRowBytes;
 
-  static constexpr bool kQuantizes = Stages<C>::kPromotes && Op::kActivation != Activation::none;
+  static constexpr bool kQuantizes = Stages<C>::kPromotes && Op::kActivation != Activation::none && !C::kAdapted;
 
   // Applied last: all of a wide tile's sums at once would spill.
   static constexpr float kFactor = kSumFactor<typename C::Format, Element>;
@@ -142,7 +143,8 @@ struct Epilogue {
   }
 
   MOE_DEVICE void run(Staging* stagings, int consumer, int& buffer, const Gemm& gemm, const Work& work, int column,
-                      Sums& sums, float scale, ActivationArgs args, const int* order) const {
+                      Sums& sums, float scale, ActivationArgs args, const int* order, const LowRank<Element>* low_rank,
+                      FetchedChunk<kTokens>& chunk) const {
     if constexpr (C::Format::kScalesSums) {
       if (gemm.sum_scales) {
         if constexpr (!C::Format::kExpands) scale = *C::Format::sum_scale(gemm, lanes_row(gemm, work, column));
@@ -157,6 +159,7 @@ struct Epilogue {
       by_row(sums, counts ? float(static_cast<const Element*>(gemm.bias)[first + place.row]) * (1.0f / kFactor) : 0.0f,
              [](float& sum, float bias) { sum += bias; });
     }
+    if constexpr (C::kAdapted) Expand<Element, Op, kTokens>{*low_rank, gemm, work, column}.add(sums, kFactor, chunk);
 #pragma unroll
     for (int first = 0; first < kTokens; first += kPassTokens) {
       if (first >= work.rows && first >= least_rows) break;

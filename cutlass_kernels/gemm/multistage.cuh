@@ -170,6 +170,11 @@ MOE_DEVICE void run_multistage(MultistageMemory<C>& shared, Kernel& kernel) {
     const Work& queued = shared.queue[tile.index];
     claim((tile.index + lead) % Memory::kQueueSize);
     const float scale = Finish{}.early_scale(gemm, queued, queued.column + consumer * Op::kColumns);
+    FetchedChunk<C::kTokens / kPairs> chunk;
+    if constexpr (C::kAdapted) {
+      using Share = Expand<typename C::Element, Op, C::kTokens / kPairs>;
+      Share{args.low_rank, gemm, queued, queued.column + consumer * Op::kColumns}.begin(chunk);
+    }
     const SumFactors<C> factors(shared, ring.reading, consumer);
     typename Multiply::Sums sums[kPairs];
     Multiply::run(shared, ring, gemm, uniform(queued.rows), steps, consumer, sums, factors);
@@ -184,7 +189,7 @@ MOE_DEVICE void run_multistage(MultistageMemory<C>& shared, Kernel& kernel) {
     for (int pair = 0; pair < kPairs; ++pair) {
       Finish{width}.run(reinterpret_cast<Staging*>(&shared.stages[ring.writing]), consumer, buffer, gemm, work,
                         work.column + (kPairs > 1 ? pair : consumer) * Op::kColumns, sums[pair], scale,
-                        args.tuning.activation, nullptr);
+                        args.tuning.activation, nullptr, &args.low_rank, chunk);
     }
     __syncthreads();
   }

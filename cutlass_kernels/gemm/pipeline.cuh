@@ -32,7 +32,7 @@ struct Cursor {
 };
 
 // C also holds kCluster (blocks that share a tile's weights), kGather, kTurned (see turned.cuh), kCohorts (see
-// spread.cuh), kClaimLead and kPaced (whether Work limits the loads in flight).
+// spread.cuh), kAdapted (see adapter/expand.cuh), kClaimLead and kPaced (whether Work limits the loads in flight).
 template <class C>
 struct Pipeline : Stages<C> {
   static constexpr bool kWeightsByCopy = !kHopper || Stages<C>::kCopiesScales;

@@ -8,6 +8,7 @@
 //   void load_tokens(cursor, work) in the token warps
 //   args.sources, args.inverses    with kPremultiplied or kNarrows
 //   args.cohorts                   with kCohorts
+//   args.low_rank                  with kAdapted
 //   void begin_consumer()          in the consumers, once
 //   bool merge(work, sums)         in a consumer; false leaves the tile for another block to finish
 //   void finished(work)            in a consumer, after it has stored the tile
@@ -62,10 +63,15 @@ MOE_DEVICE void run_tile(Pipeline<C>& pipe, Kernel& kernel, Cursor<C::kStages>& 
                          const Work& work, int consumer, ActivationArgs activation, const int* order) {
   bool transposed;
   float scale;
+  const LowRank<typename C::Element>* low_rank = nullptr;
+  FetchedChunk<C::kTokens> chunk;
+  if constexpr (C::kAdapted) low_rank = &kernel.args.low_rank;
   C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
     using Op = decltype(op);
     transposed = Op::kTransposed;
-    scale = Epilogue<C, Op>{}.early_scale(gemm, work, work.column + consumer * Op::kColumns);
+    const int column = work.column + consumer * Op::kColumns;
+    scale = Epilogue<C, Op>{}.early_scale(gemm, work, column);
+    if constexpr (C::kAdapted) Expand<typename C::Element, Op, C::kTokens>{*low_rank, gemm, work, column}.begin(chunk);
   });
   Accumulators<C::kTokens> sums;
   if constexpr (Pipeline<C>::kNarrows) pipe.wait_for_stage(cursor);
@@ -81,7 +87,8 @@ MOE_DEVICE void run_tile(Pipeline<C>& pipe, Kernel& kernel, Cursor<C::kStages>& 
   C::Ops::visit(gemm.op, [&](auto op) MOE_INLINE {
     using Op = decltype(op);
     const int column = work.column + consumer * Op::kColumns;
-    Epilogue<C, Op>{}.run(pipe.staging, consumer, buffer, gemm, work, column, sums, scale, activation, order);
+    Epilogue<C, Op>{}.run(pipe.staging, consumer, buffer, gemm, work, column, sums, scale, activation, order, low_rank,
+                          chunk);
   });
   kernel.finished(work);
 }

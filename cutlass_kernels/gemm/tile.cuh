@@ -23,6 +23,7 @@ namespace moe {
 template <class C>
 struct TileGemm : TileWalk {
   static constexpr int kGemms = 1;
+  static_assert(!C::kAdapted || !(C::kTurned || C::kCohorts));
 
   struct Cohorts {
     const u32* members;
@@ -45,8 +46,9 @@ struct TileGemm : TileWalk {
     int tile_rows;              // the most that a block takes: a multiple of kTokenStep, up to kTokens
     int band;                   // row tiles in a band
     int sweeps;
-    int zero_rest;  // whether to clear the rows that belong to no expert
-    int leads;      // see `Early`
+    int zero_rest;                          // whether to clear the rows that belong to no expert
+    int leads;                              // see `Early`
+    LowRank<typename C::Element> low_rank;  // with kAdapted
   };
 
   // The first block of a cluster posts its claims to the others. It cannot get more tiles ahead of them than the

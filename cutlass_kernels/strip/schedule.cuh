@@ -32,6 +32,10 @@ struct Run {
   int step;  // within the task
 };
 
+// The order in which gridDim.x shares are dealt strips. Neighbouring SMs have one path to L2, so the even ones come
+// first.
+MOE_DEVICE u32 turn_of(u32 share) { return share % 2 * ((gridDim.x + 1) / 2) + share / 2; }
+
 template <int kWarps, bool kShared>
 struct Schedule {
   struct alignas(16) Order {
@@ -52,9 +56,9 @@ struct Schedule {
   }
 
   // The strips that fall to one of gridDim.x shares. All get the same number or none, so that they end together.
-  // Neighbouring SMs have one path to L2, so the even shares come first. The shared expert fills from the other end.
+  // The shared expert fills from the other end.
   MOE_DEVICE void deal(int gemm, int strips, u32 share, Divisor grid) {
-    const u32 each = grid.quotient(strips + gridDim.x - 1), rank = share % 2 * ((gridDim.x + 1) / 2) + share / 2;
+    const u32 each = grid.quotient(strips + gridDim.x - 1), rank = turn_of(share);
     const int first = share < gridDim.x ? (gemm == kSharedGateUp ? gridDim.x - 1 - rank : rank) * each : strips;
     orders[gemm].first = first, orders[gemm].end = min(first + int(each), strips);
   }

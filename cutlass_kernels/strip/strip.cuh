@@ -12,6 +12,7 @@
 // are rounded to Element.
 #pragma once
 
+#include "adapter/strips.cuh"
 #include "common/grid.cuh"
 #include "strip/loader.cuh"
 #include "strip/routing.cuh"
@@ -19,8 +20,8 @@
 
 namespace moe {
 
-// C holds Element, Format, GateUp (the routed experts' Op), kShared, kGroup, kStages, kWeightPolicy, kFixedBytes and
-// Router: a rule's constants, or void when the ids are given.
+// C holds Element, Format, GateUp (the routed experts' Op), kShared, kAdapted, kGroup, kStages, kWeightPolicy,
+// kFixedBytes and Router: a rule's constants, or void when the ids are given.
 template <class C>
 struct StripGemms {
   using Element = typename C::Element;
@@ -37,6 +38,7 @@ struct StripGemms {
     RoutingArgs routing;
     int* claimed;  // starts at zero, as do the activations
     ActivationArgs activation;
+    LowRank<Element> low_ranks[2];  // with kAdapted: the routed gate/up's and down's, whose thin values start at zero
   };
 
   struct Shared {
@@ -58,6 +60,8 @@ struct StripGemms {
   int stage = 0, piece = 0;  // the next in the ring
   bool needs_sync = false;   // whether another warp may still be reading `partials`
   int staged_step = 0;       // where the staged part of x begins, or -1
+
+  MOE_DEVICE StripAdapter<C, StripGemms> adapter() const { return {*this}; }
 
   // The row of a GEMM's activations that a token has in a group, or -1.
   template <int kGemm>
@@ -202,6 +206,7 @@ struct StripGemms {
         needs_sync = true;
         multiply<kGemm>(task, run, sums);
       }
+      if constexpr (C::kAdapted && kGemm == kRoutedGateUp) adapter().add_gate_up(task, sums);
       if (task.strip + warp >= order.end) continue;
       const Gemm& gemm = args.gemms[kGemm];
       if constexpr (kGated) {
@@ -235,6 +240,7 @@ struct StripGemms {
   }
 
   MOE_DEVICE bool down() {
+    if constexpr (C::kAdapted) adapter().begin_down();
     const auto& order = shared.schedule.orders[kRoutedDown];
     for (int first = order.first; first < order.end; first += kWarps) {
       float4 sums = {};
@@ -242,6 +248,7 @@ struct StripGemms {
         if (!add_down<kSharedDown>(first, sums)) return false;
       }
       if (!add_down<kRoutedDown>(first, sums)) return false;
+      if constexpr (C::kAdapted) adapter().add_down(first, sums);
       if (first + warp >= order.end) continue;
       const int token = row_of<kSharedDown>(0, lane_index() / 4);
       const auto store = [](u32* to, u32 pair) { *to = pair; };

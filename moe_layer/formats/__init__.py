@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from moe_layer.config import MoEConfig
 from moe_layer.errors import ConfigError, UnsupportedError
 from moe_layer.formats.base import Format
+from moe_layer.formats.base import LowRank as LowRank
 from moe_layer.formats.base import Projection as Projection
 from moe_layer.formats.fp8_block import Fp8Block
 from moe_layer.formats.fp8_tokens import Fp8Tokens as Fp8Tokens

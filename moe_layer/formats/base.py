@@ -22,6 +22,18 @@ Device = torch.device | str | int | None
 _GPU_CHUNK, _CPU_CHUNK = 2**26, 2**19
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to a projection's output: `scale * b @ (a @ x)`. The factors may have any strides."""
+
+    a: Tensor  # [E, rank, depth]
+    b: Tensor  # [E, rows, rank]
+    scale: float
+    interleaved: bool = False  # b's gate and up rows alternate, as they must if the projection's do
+
+    def select(self, experts: int | slice | list[int]) -> "LowRank":
+        return self._replace(a=self.a[experts], b=self.b[experts])
+
+
 class Projection(NamedTuple):
     """One matrix of each expert. Every tensor has the expert as its first axis, until `select` takes one."""
 
@@ -33,6 +45,7 @@ class Projection(NamedTuple):
     format: "Format | None" = None
     halves: int = 1  # 2 where the rows are a gate's and an up's
     interleaved: bool = False  # those alternate; otherwise the gate's come first
+    low_rank: LowRank | None = None  # an adapter's, for one call; it is none of the `tensors`
 
     @property
     def shape(self) -> Shape:
@@ -50,7 +63,9 @@ class Projection(NamedTuple):
         return self.having({field: function(tensor) for field, tensor in self.tensors().items()})
 
     def select(self, experts: int | slice) -> "Projection":
-        return self.map(lambda tensor: tensor[experts])
+        return self.map(lambda tensor: tensor[experts])._replace(
+            low_rank=self.low_rank and self.low_rank.select(experts)
+        )
 
     def named(self, name: str) -> dict[str, Tensor]:
         """The tensors under their names in a module or a file."""

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from moe_layer import formats
 from moe_layer.errors import InputError, UnsupportedError
 from moe_layer.formats import Format
-from moe_layer.hf.accelerate_internals import execution_device, is_wrapped, only_placed
+from moe_layer.hf.accelerate_internals import is_wrapped, only_placed
 from moe_layer.hf.classes import Swapped, set_class
 from moe_layer.hf.generating import engine
 from moe_layer.hf.generating import model as generating
@@ -237,9 +237,7 @@ def _describe(layer: _Layer, fp8_activations: bool) -> LayerReport:
         reason = layer.fusion
     elif any(is_wrapped(m) and not only_placed(m, layer.block) for m in layer.block.children()):
         reason = "offloaded modules fetch their weights in their own forwards"
-    elif (wrappers := unwrap(layer.block.experts)[1]) and (
-        obstacle := adapters.obstacle(layer.experts, wrappers, layer.plan.batch_invariant)
-    ):
+    elif (wrappers := unwrap(layer.block.experts)[1]) and (obstacle := adapters.obstacle(layer.experts, wrappers)):
         reason = obstacle
     else:
         fused = ["router", *fused, *(["shared expert"] if layer.fusion.shared else [])]
@@ -248,8 +246,7 @@ def _describe(layer: _Layer, fp8_activations: bool) -> LayerReport:
     weights = plans.weights_of(layer.experts, layer.plan)
     down = weights.down.weight
     cache = plans.cache_of(layer.experts)
-    placed_on = cache.device if cache else execution_device(layer.experts)
-    device = down.device if placed_on is None else torch.device(placed_on)
+    device = adapters.device_of(layer.experts)
     widths = down.shape[1], weights.down.shape[2], shared_width
     path = path_of(device, plans.dtype_of(layer.experts), widths, weights.down.format)
     path += "; the experts are cached from host memory" if cache else ""

@@ -35,8 +35,8 @@ _SPARE_BYTES = 256 << 20
 _PLANE = Struct(("P", "host? slots?"), ("q", "units?"), ("i", "vectors? first_chunk"))
 _PLANES = Struct((_PLANE, f"planes[{_MOST_PLANES}]"), ("i", "chunks"))
 _PLACE = Struct(
-    (_PLANES, "planes"), (RULE_ARGS, "rule"), ("P", "ids weights places absent table counts"), (COUNTERS, "counters"),
-    ("i", "ids_dtype experts slots top_k admits"),
+    (_PLANES, "planes"), (RULE_ARGS, "rule"), ("P", "ids weights places absent owners table counts"),
+    (COUNTERS, "counters"), ("i", "ids_dtype experts slots top_k admits"),
 )  # fmt: skip
 _FETCH = Struct((_PLANES, "planes"), ("P", "offsets absent counts"), ("i", "experts slots first size"))
 

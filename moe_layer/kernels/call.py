@@ -19,6 +19,7 @@ from moe_layer.kernels.cached import Cache, Spare, launch_place
 from moe_layer.kernels.device import device_at
 from moe_layer.kernels.gemms import Addresses
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
+from moe_layer.kernels.low_ranks import Factors
 from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.packing import launch_quantize
 from moe_layer.kernels.prefill import Prefill
@@ -46,8 +47,12 @@ class Given(NamedTuple):
     weights_dtype: int
 
 
-def shape_with(dtype: torch.dtype, top_k: int, weights: Sequence[Addresses], cache: Cache | None) -> Shape:
+def shape_with(
+    dtype: torch.dtype, top_k: int, weights: Sequence[Addresses], cache: Cache | None, factors: Sequence[Factors] = ()
+) -> Shape:
     shape = Shape(dtype, top_k, *(each.gemm for each in weights))  # type: ignore[arg-type]
+    if factors:
+        shape = shape.with_ranks(tuple(each.rank for each in factors))
     if cache is None:
         return shape._replace(down_bias=bool(weights[1].others[2]))
     gate_up, down = (gemm._replace(experts=cache.experts) for gemm in (shape.gate_up, shape.down))
@@ -67,11 +72,12 @@ class Call(NamedTuple):
     batch_invariant: bool
     routing: Routed | Given
     cache: Cache | None = None  # whose slots `weights` then are
+    factors: tuple[Factors, ...] = ()  # with an adapter, gate/up's and down's
 
     @property
     def shape(self) -> Shape:
         top_k = self.routing.top_k if isinstance(self.routing, Given) else self.routing.config.top_k
-        return shape_with(self.dtype, top_k, self.weights, self.cache)
+        return shape_with(self.dtype, top_k, self.weights, self.cache, self.factors)
 
     @property
     def groups(self) -> range:
@@ -110,6 +116,7 @@ def enqueue(
     x, counters = (start, tokens, call.x_stride), {"data": at.counters, "size": plan.cleared}
     quantized = packing.promotes and call.own_logits and logits_quantize(tokens)
     early = bool(plan.tiles and plan.route and packing.fp8_tokens) and not (quantized or call.cache)
+    owners = at.owners if call.cache and call.factors else 0
 
     if isinstance(routing, Given):
         ids, weights = {"ids": first, "ids_dtype": routing.ids_dtype}, (second, routing.weights_dtype)
@@ -135,7 +142,8 @@ def enqueue(
         assert call.cache is not None
         launch_place(
             queue, plan.place, call.cache, tokens, shape.top_k, rule=rule, **ids, weights=at.weights, places=at.ids,
-            absent=at.absent if call.groups else 0, counters=b"" if call.own_logits else COUNTERS.pack(**counters),
+            absent=at.absent if call.groups else 0, owners=owners,
+            counters=b"" if call.own_logits else COUNTERS.pack(**counters),
         )  # fmt: skip
         ids = {"ids": at.ids, "ids_dtype": _INT32}
     elif plan.cleared and not call.own_logits:
@@ -144,6 +152,7 @@ def enqueue(
         launch_strips(
             queue, plan.strips, call.weights, x, y, at.counters, call.activation, top_k=shape.top_k, rule=rule,
             **ids, weights=weights[0], weights_dtype=weights[1], gate=at.gate_logits if gate else 0,
+            factors=call.factors, owners=owners,
         )  # fmt: skip
         return
     combine: dict[str, Any] = {
@@ -152,7 +161,9 @@ def enqueue(
         "shared": at.shared_outputs if len(call.weights) > 2 else 0,
     }  # fmt: skip
     if plan.tiles:
-        prefill = Prefill(shape, plan, at, x, quantized, call.weights, call.activation, ids, combine, early)
+        prefill = Prefill(
+            shape, plan, at, x, quantized, call.weights, call.factors, call.activation, ids, combine, early
+        )
         return prefill.launch(queue, call.cache, spares)
     assert plan.combine is not None
     _launch_streams(queue, call, plan, at, x, rule, ids)

@@ -43,6 +43,7 @@ class Op(NamedTuple):
     activation: str = "none"
     transposed: bool = False
     interleaved: bool = False
+    adapted: bool = False  # the layer has an adapter, if only on its other projection
 
     @property
     def gated(self) -> bool:

@@ -18,12 +18,13 @@ from moe_layer.kernels.combining import slot_weights
 from moe_layer.kernels.device import NotCovered, device_at
 from moe_layer.kernels.gemms import Addresses, locate_experts, locate_shared
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
+from moe_layer.kernels.low_ranks import Factors, locate_factors
 from moe_layer.kernels.memory import current_queue, dense_address, held_address, vector_rows
 from moe_layer.kernels.remembered import Key, Launches, key_of, remember
 from moe_layer.kernels.routing import cublas_logits, own_linear
 from moe_layer.kernels.source import DTYPE_CODES
 from moe_layer.torch_internals import current_stream
-from moe_layer.weights import CachedWeights, ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import CachedWeights, ExpertWeights, RouterWeights, SharedWeights, low_ranks_in
 
 _kernels_of = lru_cache(maxsize=64)(layer_plan.kernels_of)
 
@@ -69,21 +70,26 @@ def _run(
             queue.submit(ready)
         return
     recording.repeat(current_stream(call.device), addresses)
-    if key is not None and call.cache is None:
+    if key is not None and call.cache is None and not call.factors:
         remember(key(), Launches(recording, len(scratch), call.device))
 
 
 def _pieces(
-    weights: tuple[Addresses, ...], top_k: int, cache: Cache | None, *tensors: Tensor
+    weights: tuple[Addresses, ...], top_k: int, cache: Cache | None, factors: tuple[Factors, ...], *tensors: Tensor
 ) -> Iterator[tuple[Tensor, ...]]:
     """Cuts tensors with a row for each token, x first, so that each piece's scratch memory stays under the cap."""
     tokens, count = tensors[0].shape[0], 1
     if tokens > planner.STREAM_TOKENS:
-        count = layer_plan.count_pieces(shape_with(tensors[0].dtype, top_k, weights, cache), tokens)
+        count = layer_plan.count_pieces(shape_with(tensors[0].dtype, top_k, weights, cache, factors), tokens)
     if count > 1:
         yield from zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True)
     elif tokens:
         yield tensors
+
+
+def _factors(experts: ExpertWeights, dtype: torch.dtype, copies: list[Tensor]) -> tuple[Factors, ...]:
+    low_ranks = low_ranks_in(experts)
+    return tuple(locate_factors(each, dtype, copies) for each in low_ranks) if any(low_ranks) else ()
 
 
 def _tokens(x: Tensor) -> tuple[int, torch.dtype, int, int]:
@@ -99,11 +105,13 @@ def experts(
     copies: list[Tensor] = []
     located, top_k, y = locate_experts(experts, activation, x.dtype, copies), ids.shape[1], x.new_empty(x.shape)
     key, cache = partial(key_of, (x, ids, weights), experts, activation), cached and locate_cache(cached)
+    factors = _factors(experts, x.dtype, copies)
     for rows, out, chosen, shares in _pieces(
-        located, top_k, cache, vector_rows(x), y, ids.contiguous(), slot_weights(weights)
+        located, top_k, cache, factors, vector_rows(x), y, ids.contiguous(), slot_weights(weights)
     ):
         given = Given(top_k, DTYPE_CODES[chosen.dtype], DTYPE_CODES[shares.dtype])
-        call, as_is = Call(*_tokens(rows), located, 0, activation, batch_invariant, given, cache), shares is weights
+        call = Call(*_tokens(rows), located, 0, activation, batch_invariant, given, cache, factors)
+        as_is = shares is weights
         _run(call, rows, out, (chosen.data_ptr(), shares.data_ptr()), experts, key if as_is and not copies else None)
     return y
 
@@ -125,13 +133,14 @@ def moe(
         gate = 0 if shared.gate is None else held_address(shared.gate, vector_rows(shared.gate), copies)
     selection_bias, y = dense_address(router.selection_bias, copies), x.new_empty(x.shape)
     key, cache = partial(key_of, (x,), experts, activation, router, config, shared), cached and locate_cache(cached)
-    for rows, out in _pieces(located, config.top_k, cache, vector_rows(x), y):
+    factors = _factors(experts, x.dtype, copies)
+    for rows, out in _pieces(located, config.top_k, cache, factors, vector_rows(x), y):
         if linear := own_linear(rows, router, config, batch_invariant, copies):
             routed, given = Routed(config, selection_bias, linear), 0
         else:
             logits = cublas_logits(rows, router, config)
             routed, given = Routed(config, selection_bias, None, DTYPE_CODES[logits.dtype]), logits.data_ptr()
-        call = Call(*_tokens(rows), located, gate, activation, batch_invariant, routed, cache)
+        call = Call(*_tokens(rows), located, gate, activation, batch_invariant, routed, cache, factors)
         _run(call, rows, out, (given, 0), experts, key if linear and not copies else None)
     return y
 
@@ -150,7 +159,7 @@ def layer_kernels(
         located = locate_experts(experts, activation, dtype, []) + (locate_shared(shared, activation) if shared else ())
     except NotCovered:
         return ()
-    shape = shape_with(dtype, config.top_k, located, cached and locate_cache(cached))
+    shape = shape_with(dtype, config.top_k, located, cached and locate_cache(cached), _factors(experts, dtype, []))
     return _kernels_of(shape, config, batch_invariant, device_at(experts.down.weight.get_device()))
 
 

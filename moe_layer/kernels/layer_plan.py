@@ -17,6 +17,7 @@ from moe_layer.kernels.combining import Combine, plan_combine
 from moe_layer.kernels.device import H100, Device, check_gemm
 from moe_layer.kernels.dispatching import MAX_BLOCKS, dispatch_kernel
 from moe_layer.kernels.gemms import Gemm, Op
+from moe_layer.kernels.low_ranks import shrink_kernel, thin_bytes
 from moe_layer.kernels.memory import ceil_div, lay_out
 from moe_layer.kernels.narrowing import narrow_kernel, units_kernel
 from moe_layer.kernels.packing import DENSE, packing_of, quantize_kernel
@@ -37,6 +38,24 @@ class Shape(NamedTuple):
     shared_down: Gemm | None = None
     slots: int = 0  # of an expert cache
     down_bias: bool = False
+    ranks: tuple[int, ...] = ()  # with an adapter, gate/up's and down's
+
+    def with_ranks(self, ranks: tuple[int, ...]) -> "Shape":
+        gate_up, down = (gemm._replace(op=gemm.op._replace(adapted=bool(ranks))) for gemm in (self.gate_up, self.down))
+        return self._replace(gate_up=gate_up, down=down, ranks=ranks)
+
+    @property
+    def rounds_apart(self) -> bool:
+        """Whether a launch of its own turns the activations into FP8.
+
+        No tile sees enough of a row to give it one scale, and an adapter reads the 16-bit values.
+        """
+        return self.down.packing.narrows or (self.down.packing.promotes and bool(self.ranks))
+
+    @property
+    def activation_bytes(self) -> int:
+        """Of a row that the first GEMM writes."""
+        return 2 * self.down.depth if self.rounds_apart else self.down.packing.token_bytes(self.down.depth)
 
 
 class LayerPlan(NamedTuple):
@@ -74,6 +93,7 @@ class Scratch(NamedTuple):
     ids: int
     weights: int
     absent: int
+    owners: int
     rows: int
     sources: int
     offsets: int
@@ -83,6 +103,7 @@ class Scratch(NamedTuple):
     gate_up_units: int
     down_units: int
     quantized: int
+    thin: int
     narrowed: int
     activations: int
     outputs: int
@@ -119,16 +140,17 @@ def _plan_cached(
 
 
 def _plan_tiles(shape: Shape, tokens: int, batch_invariant: bool, combine: Combine, device: Device) -> LayerPlan:
-    dtype, top_k, gate_up, down, shared_gate_up, shared_down, slots, down_bias = shape
+    dtype, top_k, gate_up, down, shared_gate_up, shared_down, slots, down_bias, ranks = shape
     gemms = [(gate_up, tokens * top_k, True), (down, tokens * top_k, False)]
     gemms += [(gemm, tokens, False) for gemm in (shared_gate_up, shared_down) if gemm]
     tiles = [planner.plan_tile(gemm, rows, gather, dtype, device) for gemm, rows, gather in gemms]
     # A cohort's bits depend on the batch and on the experts' numbers, and its sums take nothing of one expert's own.
-    apart = batch_invariant or slots or shared_down or down_bias or down.packing.scales_sums
+    apart = batch_invariant or slots or shared_down or down_bias or ranks or down.packing.scales_sums
     if not apart and (joined := planner.plan_cohorts(down, tokens, top_k, dtype, device)):
         more = keys_kernel(device), spread_kernel(dtype, down.packing.fp8_tokens, device), dispatch_kernel(device)
         return LayerPlan(None, (), (tiles[0], joined), None, None, 0, (tiles[0].kernel, joined.kernel, *more))
     kernels = (dispatch_kernel(device), *(tile.kernel for tile in tiles), combine.kernel)
+    kernels += (shrink_kernel(dtype, device),) if ranks else ()
     overlap = None if slots else planner.plan_overlap(down, tokens, top_k, tiles[1], device)
     return LayerPlan(None, (), tuple(tiles), None, combine, 0, kernels, overlap=overlap)
 
@@ -136,15 +158,18 @@ def _plan_tiles(shape: Shape, tokens: int, batch_invariant: bool, combine: Combi
 def _plan_experts(
     shape: Shape, tokens: int, router: RouterConfig | None, batch_invariant: bool, device: Device
 ) -> LayerPlan:
-    """The decode kernels cut the depth according to the batch, so a batch-invariant call takes the tile kernel."""
+    """The decode kernels cut the depth according to the batch, so a batch-invariant call takes the tile kernel.
+
+    So does an adapted one that is too long for the strip kernel, since the rows are shrunk between the two GEMMs.
+    """
     dtype, top_k, gate_up, down, shared_gate_up, shared_down, *_ = shape
     four, packing = (shared_gate_up, gate_up, shared_down, down), down.packing
     may_decode = not (batch_invariant or packing.narrows)
-    strips = plan_strips(four, tokens, top_k, router, dtype, device) if may_decode else None
-    if strips and planner.choose_strips(four, tokens, top_k, device):
+    strips = plan_strips(four, tokens, top_k, router, dtype, device, *shape.ranks[1:]) if may_decode else None
+    if strips and (shape.ranks or planner.choose_strips(four, tokens, top_k, device)):
         return LayerPlan(strips, (), (), None, None, strips.cleared_bytes // 4, (clear_kernel(device), strips.kernel))
     combine = plan_combine(dtype, down.columns, top_k, True, False, device)
-    if streams := _plan_streams(shape, tokens, router, device) if may_decode else ():
+    if streams := _plan_streams(shape, tokens, router, device) if may_decode and not shape.ranks else ():
         kernels = (clear_kernel(device), *(stream.kernel for stream in streams), combine.kernel)
         plan = LayerPlan(None, streams, (), None, combine, 3 + STREAM_SLOTS + 2 * streams[0].max_parts, kernels)
     else:
@@ -171,8 +196,9 @@ def _token_bytes(shape: Shape) -> tuple[int, ...]:
     _, _, hidden, width, packing = shape.down
     routed = (
         packing.token_bytes(hidden) * packing.fp8_tokens,
-        shape.top_k * packing.token_bytes(width) * packing.narrows,
-        shape.top_k * packing.activation_bytes(width),
+        shape.top_k * thin_bytes(max(shape.ranks, default=0)),
+        shape.top_k * packing.token_bytes(width) * shape.rounds_apart,
+        shape.top_k * shape.activation_bytes,
         2 * shape.top_k * hidden,
     )
     return (*routed, 2 * shape.shared_down.depth, 2 * hidden) if shape.shared_down else (*routed, 0, 0)
@@ -185,13 +211,14 @@ def _unit_bytes(shape: Shape) -> list[int]:
 def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool, groups: int = 0) -> Scratch:
     """`groups` are those of the experts that a cache lacks."""
     experts, slots, counters = shape.down.experts, tokens * shape.top_k, plan.cleared or plan.tile_launches(groups)
+    owners = experts * bool(plan.place and shape.ranks)
     if plan.strips:
         used = {"counters": counters, "logits": tokens * experts * own_logits, "gate_logits": tokens}
-        used |= {"ids": slots, "weights": slots} if plan.place else {}
+        used |= {"ids": slots, "weights": slots, "owners": owners} if plan.place else {}
         return Scratch(*lay_out(*(4 * used.get(name, 0) for name in Scratch._fields[:-1])))
     partial_rows = max((2 * stream.max_parts * stream.variant.weight_rows for stream in plan.streams), default=0)
     words: tuple[int, ...] = (counters, tokens * experts * own_logits, tokens, slots, slots, experts * bool(groups))
-    words += (slots, slots, experts + 1)
+    words += (owners, slots, slots, experts + 1)
     sizes = [4 * count for count in (*words, MAX_BLOCKS * experts, partial_rows * ceil_div(tokens, 8) * 8)]
     sizes.append(lists_at(0, tokens).end * plan.by_cohorts)
     return Scratch(*lay_out(*sizes, *_unit_bytes(shape), *(tokens * size for size in _token_bytes(shape))))
@@ -200,7 +227,7 @@ def scratch_for(shape: Shape, plan: LayerPlan, tokens: int, own_logits: bool, gr
 def count_pieces(shape: Shape, tokens: int) -> int:
     """The equal pieces that an input is cut into, so that scratch memory stays under MOE_LAYER_SCRATCH_MIB."""
     experts = shape.down.experts
-    fixed = 4 * (MAX_BLOCKS + 2) * experts + sum(_unit_bytes(shape)) + lists_at(0, 0).end + 12288
+    fixed = 4 * (MAX_BLOCKS + 3) * experts + sum(_unit_bytes(shape)) + lists_at(0, 0).end + 12288
     each = sum(_token_bytes(shape)) + 4 * (experts + 4 * shape.top_k + 5)
     # Smaller pieces would go to the stream kernel, which has scratch of its own.
     most = min(max((settings.scratch_bytes() - fixed) // each, 2 * planner.STREAM_TOKENS + 2), 2**30 // shape.top_k)

@@ -59,10 +59,6 @@ class Packing(NamedTuple):
         scales = 1 if self.narrows else blocks
         return BLOCK * (blocks + ceil_div(4 * scales, BLOCK)) if self.fp8_tokens else 2 * width
 
-    def activation_bytes(self, width: int) -> int:
-        """Of a row that the first GEMM writes. No tile sees enough of a row to give it one scale."""
-        return 2 * width if self.narrows else self.token_bytes(width)
-
 
 DENSE = Packing("formats/dense.cuh", "Dense")
 
@@ -93,16 +89,16 @@ def packing_of(format: Format, scales: torch.dtype) -> Packing:
 
 @cache
 def quantize_kernel(dtype: torch.dtype, device: Device) -> Kernel:
-    arguments = Struct(("P", "x out"), ("q", "stride"), ("i", "width spans early"))
+    arguments = Struct(("P", "x out offsets?"), ("q", "stride"), ("i", "width experts? spans early?"))
     constants: Constants = {"Element": ELEMENTS[dtype], "kVectors": _QUANTIZE_VECTORS}
     return define("QuantizeTokens", "formats/fp8.cuh", device.arch, arguments, constants, threads=_QUANTIZE_THREADS)
 
 
 def launch_quantize(
-    queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int, early: bool = False
+    queue: Queue, x: Matrix, width: int, dtype: torch.dtype, packing: Packing, out: int, **fields: int
 ) -> Matrix:
     """Writes the rows of `x` as FP8 weights multiply them."""
     (start, tokens, stride), kernel = x, quantize_kernel(dtype, device_at(queue.device))
     spans = ceil_div(width, 8 * _QUANTIZE_VECTORS * _QUANTIZE_THREADS)
-    queue.launch(kernel, tokens * spans, x=start, out=out, stride=stride // 2, width=width, spans=spans, early=early)
+    queue.launch(kernel, tokens * spans, x=start, out=out, stride=stride // 2, width=width, spans=spans, **fields)
     return out, tokens, packing.token_bytes(width)

@@ -136,9 +136,9 @@ def _prefers(cycles: float, others: float, device: Device) -> bool:
 
 def choose_tile(gemm: Gemm, rows: int, gather: bool, device: Device) -> tuple[Variant, int]:
     """The variant, and the most rows in a block's tile. Fewer than it can hold make more tiles, for idle SMs."""
-    variants = tile_variants(gemm.packing, gather, device)
+    variants = [each for each in tile_variants(gemm.packing, gather, device) if not (each.turned and gemm.op.adapted)]
     if device.option is not None:
-        variants = (variants[device.option % len(variants)],)
+        variants = [variants[device.option % len(variants)]]
     choices = [(each, tile_rows) for each in variants for tile_rows in range(each.tokens, 0, -each.token_step)]
     return min(choices, key=lambda choice: gemm_cycles(gemm, rows, choice[0], choice[1], device))
 

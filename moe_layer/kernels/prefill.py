@@ -3,6 +3,8 @@
 plain:       dispatch -> gate/up -> down -> combine
 overlapped:  dispatch -> gate/up -> down, first columns -> down, the rest, beside the combine of the first -> combine
 by cohorts:  sort tokens -> dispatch -> gate/up -> spread -> down
+
+With an adapter, `shrink` comes before each of the routed GEMMs.
 """
 
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from moe_layer.kernels.cohorts import launch_sort, launch_spread, lists_at
 from moe_layer.kernels.dispatching import launch_dispatch
 from moe_layer.kernels.gemms import Addresses
 from moe_layer.kernels.layer_plan import LayerPlan, Scratch, Shape
+from moe_layer.kernels.low_ranks import Factors, launch_shrink
 from moe_layer.kernels.memory import Matrix
 from moe_layer.kernels.narrowing import launch_narrow, launch_units
 from moe_layer.kernels.packing import launch_quantize
@@ -33,6 +36,7 @@ class Prefill:
     x: Matrix
     quantized: bool  # whether the logits kernel has written x in FP8
     weights: Sequence[Addresses]  # gate/up and down, then the shared expert's
+    factors: Sequence[Factors]  # with an adapter, gate/up's and down's
     activation: Activation
     ids: dict[str, int]  # their address and dtype
     combine: dict[str, Any]  # that kernel's arguments
@@ -56,10 +60,7 @@ class Prefill:
         if self.quantized:
             self.source = at.quantized, tokens, self.packing.token_bytes(shape.gate_up.depth)
         elif self.packing.fp8_tokens:
-            quantize = launch_narrow if self.packing.narrows else launch_quantize
-            self.source = quantize(
-                queue, self.x, shape.gate_up.depth, self.dtype, self.packing, at.quantized, early=self.early
-            )
+            self.source = self._round(queue, self.x, shape.gate_up.depth, at.quantized, early=self.early)
         if len(self.weights) > 2:  # first, since the combine may start before the routed experts end
             self._shared(queue)
         if cache is None:
@@ -77,6 +78,19 @@ class Prefill:
         claimed, self.claims = self.at.counters + 4 * self.claims, self.claims + 1
         launch_tile(queue, self.plan.tiles[index], weights, source, out, activation, claimed=claimed, **fields)
 
+    def _round(self, queue: Queue, rows: Matrix, width: int, out: int, **fields: int) -> Matrix:
+        """To FP8."""
+        launch = launch_narrow if self.packing.narrows else launch_quantize
+        return launch(queue, rows, width, self.dtype, self.packing, out, **fields)
+
+    def _shrink(self, queue: Queue, index: int, source: Matrix, places: range, **fields: int) -> bytes:
+        """Returns that GEMM's `low_rank`."""
+        if not self.factors:
+            return b""
+        at, factors, depth = self.at, self.factors[index], self.weights[index].gemm.depth
+        owners = at.owners + 4 * places.start if self.plan.place else 0
+        return launch_shrink(queue, factors, self.dtype, source, depth, at.thin, owners, self.slots, **fields)
+
     def _shared(self, queue: Queue) -> None:
         at, (gate_up, down) = self.at, self.weights[2:]
         launch = partial(self._tile, queue, rows=self.tokens, experts=1)
@@ -88,21 +102,25 @@ class Prefill:
         at, plan, packing, (gate_up, down) = self.at, self.plan, self.packing, weights[:2]
         runs: dict[str, Any] = {"offsets": at.offsets + 4 * places.start, "experts": len(places)}
         width = down.gemm.depth
-        middle = (at.activations, self.slots, packing.activation_bytes(width))
+        middle = (at.activations, self.slots, self.shape.activation_bytes)
         if packing.narrows:
             launch_units(queue, gate_up, at.gate_up_units, self.early)
+        low_rank = self._shrink(queue, 0, self.x, places, **runs, sources=at.sources)
         self._tile(
             queue, 0, gate_up, self.source, at.activations, **runs, rows=self.slots, sources=at.sources,
-            inverses=at.gate_up_units, leads=packing.narrows,
+            inverses=at.gate_up_units, leads=packing.narrows, low_rank=low_rank,
         )  # fmt: skip
         if packing.narrows:
             launch_units(queue, down, at.down_units, early=True)  # on the SMs that end first
-            middle = launch_narrow(queue, middle, width, self.dtype, packing, at.narrowed, **runs)
+        low_rank = self._shrink(queue, 1, middle, places, **runs)
+        if self.shape.rounds_apart:
+            middle = self._round(queue, middle, width, at.narrowed, **runs)
         if plan.by_cohorts:
             return self._by_cohorts(queue, down, middle)
         launch = partial(
-            self._tile, queue, 1, down, middle, at.outputs, **runs, rows=self.slots, inverses=at.down_units
-        )
+            self._tile, queue, 1, down, middle, at.outputs, **runs, rows=self.slots, inverses=at.down_units,
+            low_rank=low_rank,
+        )  # fmt: skip
         if plan.overlap is None:
             return launch()
         assert plan.combine is not None

@@ -67,7 +67,7 @@ def key_of(
                 places.append(weight.data_ptr())
     except (AttributeError, RuntimeError):  # the checks will name what is wrong
         return None
-    return inputs, weights, tuple(places), (config, activation, gate_up[5:], down[5:])
+    return inputs, weights, tuple(places), (config, activation, gate_up[5:8], down[5:8])
 
 
 def _description(key: Key) -> Hashable | None:

@@ -24,6 +24,7 @@ from moe_layer.kernels.gemms import (
     Op,
     activation_args,
 )
+from moe_layer.kernels.low_ranks import LOW_RANK, Factors, thin_bytes
 from moe_layer.kernels.memory import Matrix, ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.routing import rule_constants
@@ -44,8 +45,9 @@ _ROUTING = Struct(
     ("i", "ids_dtype weights_dtype experts top_k"),
 )  # fmt: skip
 _ARGS = Struct(
-    (GEMM, "gemms[4]"), (_CUT, "cuts[4]"), (_ROUTING, "routing"), ("P", "claimed"), (ACTIVATION, "activation")
-)
+    (GEMM, "gemms[4]"), (_CUT, "cuts[4]"), (_ROUTING, "routing"), ("P", "claimed"), (ACTIVATION, "activation"),
+    (LOW_RANK, "low_ranks[2]"),
+)  # fmt: skip
 
 
 class Cut(NamedTuple):
@@ -61,7 +63,7 @@ class StripPlan(NamedTuple):
     kernel: Kernel
     blocks: int
     cuts: tuple[Cut, ...]  # in the kernel's order
-    cleared_bytes: int  # of scratch memory: the counter, the routed experts' activations, and the shared expert's
+    cleared_bytes: int  # of scratch memory: the counter, the routed and the shared activations, and thin values
     head_start: int  # bytes
 
 
@@ -94,6 +96,7 @@ def _kernel(
         "Router": "void" if router is None else rule_constants(*router),
         "kGroup": packing.group or 1,
         "kShared": shared,
+        "kAdapted": op.adapted,
         "kStages": stages,
         "kWeightPolicy": READ_ONCE,
         "kFixedBytes": _fixed_bytes(packing, stages),
@@ -117,8 +120,9 @@ def _cut(gemm: Gemm, row_room: int) -> Cut | None:
 
 
 def plan_strips(
-    gemms: LayerGemms, tokens: int, top_k: int, router: RouterConfig | None, dtype: torch.dtype, device: Device
-) -> StripPlan | None:
+    gemms: LayerGemms, tokens: int, top_k: int, router: RouterConfig | None, dtype: torch.dtype, device: Device,
+    down_rank: int = 0,
+) -> StripPlan | None:  # fmt: skip
     """None if the kernel cannot serve the call. `router` is None if ids are given."""
     shared, gate_up, shared_down, down = gemms
     if tokens > STRIP_TOKENS or top_k > _MAX_TOP_K or tokens * top_k > STRIP_SLOTS:
@@ -137,6 +141,7 @@ def plan_strips(
         cuts[0] = Cut(cuts[0].strips, steps, steps, cuts[1].staged_stride)
     rule = None if router is None else (router, down.experts)
     cleared = _COUNTER_BYTES + 2 * tokens * (top_k * down.depth + (shared_down.depth if shared_down else 0))
+    cleared += groups * STRIP_TOKENS * thin_bytes(down_rank)
     kernel = _kernel(gate_up.op, packing, shared is not None, rule, stages, dtype, device)
     return StripPlan(kernel, device.sms, tuple(cuts), cleared, head_start_bytes(_HEAD_START_BYTES, device))
 
@@ -151,6 +156,8 @@ def launch_strips(
     activation: Activation,
     /,
     top_k: int,
+    factors: tuple[Factors, ...],
+    owners: int,
     **routing: Any,
 ) -> None:
     """`weights` are gate/up and down, then the shared expert's. `cleared` is the address of `plan.cleared_bytes`."""
@@ -163,5 +170,5 @@ def launch_strips(
     queue.launch(
         plan.kernel, plan.blocks, gemms=b"".join(gemms), cuts=b"".join(_CUT.pack(**cut._asdict()) for cut in plan.cuts),
         routing=_ROUTING.pack(head_start=head_start, experts=experts, top_k=top_k, **routing), claimed=cleared,
-        activation=activation_args(activation),
+        activation=activation_args(activation), low_ranks=b"".join(each.arguments(start, owners) for each in factors),
     )  # fmt: skip

@@ -10,6 +10,7 @@ from moe_layer.jit.arguments import Struct
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels.device import Device
 from moe_layer.kernels.gemms import BLOCK_ROWS, GEMM, HEAD_START, SLAB_DEPTH, TENSOR_MAP, TUNING, Op
+from moe_layer.kernels.low_ranks import LOW_RANK
 from moe_layer.kernels.memory import ceil_div
 from moe_layer.kernels.packing import Packing
 from moe_layer.kernels.routing import rule_constants
@@ -29,6 +30,7 @@ _TILE_ARGS = Struct(
     (GEMM, "gemm"), (TENSOR_MAP, "tokens"), (TUNING, "tuning"), (HEAD_START, "head_start"),
     (COHORTS, "cohorts?"), ("P", "inverses? offsets? sources? claimed"),
     ("i", "experts rows first_column columns tile_rows band sweeps zero_rest? leads?"),
+    (LOW_RANK, "low_rank?"),
 )  # fmt: skip
 _STREAM_ARGS = Struct(
     (GEMM, "gemms[4]"), (TUNING, "tuning"), (HEAD_START, "head_start"), (RULE_ARGS, "rule"),
@@ -103,6 +105,7 @@ def _define(
         "kGather": variant.gather,
         "kTurned": variant.turned,
         "kCohorts": variant.cohorts,
+        "kAdapted": ops[0].adapted,
         "kClaimLead": variant.claim_lead,
         "kPaced": device.hopper and variant.claim_lead < 0,
         **stream,

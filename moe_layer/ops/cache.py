@@ -13,7 +13,16 @@ from moe_layer.errors import InputError, UnsupportedError
 from moe_layer.jit.pinning import pinned_bytes
 from moe_layer.ops.turns import in_turn
 from moe_layer.torch_internals import version_of
-from moe_layer.weights import CachedWeights, ExpertWeights, in_format, room_for, tensors_of
+from moe_layer.weights import (
+    CachedWeights,
+    ExpertWeights,
+    LowRanks,
+    adapted,
+    in_format,
+    low_ranks_in,
+    room_for,
+    tensors_of,
+)
 
 # An operator cannot take an object, so it takes a number.
 CACHES: WeakValueDictionary[int, "ExpertCache"] = WeakValueDictionary()
@@ -55,7 +64,10 @@ class ExpertCache:
 
     @contextmanager
     def using(self, experts: ExpertWeights, device: torch.device) -> Iterator[CachedWeights]:
-        """A turn at the cache, whose slots then hold values of `experts` as they are now, and have their format."""
+        """A turn at the cache, whose slots then hold values of `experts` as they are now, and have their format.
+
+        They have an adapter's factors too, which are never cached: those go by the expert, not by the slot.
+        """
         if device != self.device:
             raise InputError(f"x is on {device}, but the expert cache is on {self.device}; move them to one device")
         given = tensors_of(experts)
@@ -63,12 +75,14 @@ class ExpertCache:
             marks = _layout(given), [version_of(tensor) for tensor in given], device
             if self.weights is None or marks != self._marks:
                 self._marks = None  # in case of an interrupt
-                self._fill(experts)
+                self._fill(adapted(experts, LowRanks()))
                 self._marks, self._given = marks, [tensor.detach() for tensor in given]
             assert self.weights is not None
             own, format = self.weights, experts.down.format
             if own.slots.down.format != format:  # with `fp8_activations`, it goes by the call
                 own = own._replace(host=in_format(own.host, format), slots=in_format(own.slots, format))
+            if any(low_ranks := low_ranks_in(experts)):
+                own = own._replace(slots=adapted(own.slots, low_ranks))
             yield own
 
     def _fill(self, experts: ExpertWeights) -> None:

@@ -9,7 +9,7 @@ from moe_layer.config import MAX_EXPERTS, Activation, RouterConfig
 from moe_layer.errors import InputError
 from moe_layer.formats import Projection
 from moe_layer.formats.base import scales_of
-from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import PROJECTIONS, ExpertWeights, RouterWeights, SharedWeights
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -131,6 +131,18 @@ def projection(x: Tensor, name: str, given: Projection, shape: tuple[int, int, i
             tensor(f"{name}_{plane}", getattr(given, plane), planes, dtypes, device)
     if given.bias is not None:
         tensor(name + "_bias", given.bias, (count, rows), (x.dtype,), device)
+
+
+def low_ranks(x: Tensor, weights: ExpertWeights) -> None:
+    """An adapter's factors, which lie beside x even if the experts are cached."""
+    for name, given in zip(PROJECTIONS, weights, strict=True):
+        if given.low_rank is not None:
+            (count, rows, depth), (a, b, _, interleaved) = given.shape, given.low_rank
+            rank = sizes(f"the adapter's A of {name}", a, ("E", "rank", "depth"), FLOATS, x.device)[1]
+            tensor(f"the adapter's A of {name}", a, (count, rank, depth), FLOATS, x.device)
+            tensor(f"the adapter's B of {name}", b, (count, rows, rank), FLOATS, x.device)
+            if not given.interleaved <= interleaved < given.halves:
+                raise InputError(f"the adapter's B of {name} does not order its gate and up rows as the weight can")
 
 
 def experts(x: Tensor, weights: ExpertWeights, activation: Activation) -> int:

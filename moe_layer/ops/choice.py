@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from moe_layer import kernels, settings
+from moe_layer import jit, kernels, settings
 from moe_layer.config import MoEConfig
 from moe_layer.errors import KernelError, UnsupportedError
 from moe_layer.formats import Format
@@ -42,7 +42,7 @@ def run(launch: Callable[..., Result], plain: Callable[..., Result], x: Tensor, 
 
 def run_backward(launch: Callable[..., Result], plain: Callable[..., Result], x: Tensor, *args: Any) -> Result:
     """As `run`, for a part of a backward. No kernel is promised there, and a build ahead of time holds none for it."""
-    if x.is_cuda:
+    if x.is_cuda and x.dtype is not torch.float64:
         try:
             kernels.device_at(x.get_device())
             return launch(x, *args)
@@ -52,6 +52,19 @@ def run_backward(launch: Callable[..., Result], plain: Callable[..., Result], x:
             if settings.may_compile() and not settings.prebuilt_folder():
                 raise
     return plain(x, *args)
+
+
+@torch.compiler.assume_constant_result
+def lacks_adapter_kernels(dtype: torch.dtype, device: torch.device) -> bool:
+    """A build ahead of time holds none, so they need a compiler, or a cache that an adapted call has filled."""
+    if device.type != "cuda" or (settings.may_compile() and not settings.prebuilt_folder()):
+        return False
+    try:
+        kernels.check_gemm(dtype)
+        jit.build([kernels.shrink_kernel(dtype, kernels.device_at(device.index)).spec])
+    except (kernels.NotCovered, KernelError) as error:
+        return isinstance(error, KernelError)
+    return False
 
 
 def warmup(config: MoEConfig, dtype: torch.dtype, device: torch.device, format: Format | None = None) -> None:

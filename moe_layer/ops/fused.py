@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer import kernels, reference
@@ -22,17 +21,16 @@ from moe_layer.weights import (
     FP8_THIN,
     ExpertWeights,
     Fields,
-    LowRank,
+    LowRanks,
     RouterWeights,
     SharedWeights,
+    adapted,
     expert_weights,
     in_format,
     uses_fp8,
 )
 
-_RANK_STEP = 8  # the GEMM kernels take widths that are multiples of this
-
-_experts_with_grad = partial(reference.routed_and_shared, ffn=gradients.ffn)
+_experts_with_grad = partial(reference.routed_and_shared, routed=gradients.routed)
 
 
 def _routing_with_grad(
@@ -141,20 +139,15 @@ def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activati
 
 
 def project(x: Tensor, offsets: Tensor, projection: Projection, gather: Tensor | None = None) -> Tensor:
-    """`grouped_gemm` with a projection in any format. `offsets` and `gather` come from `dispatch`."""
+    """`grouped_gemm` with a projection in any format, adapted or not. `offsets` and `gather` come from `dispatch`."""
+    if (low_rank := projection.low_rank) is not None:
+        x, multiply = x if gather is None else x[gather], partial(stages.grouped_gemm, offsets=offsets)
+        y = project(x, offsets, projection._replace(low_rank=None))
+        return gradients.add_low_rank(y, x, low_rank, projection.interleaved, multiply)
     if projection.format is None:
         return stages.grouped_gemm(x, projection.weight, offsets, bias=projection.bias, gather=gather)
     checks.projection(x, "the projection", projection, (offsets.shape[0] - 1, projection.shape[1], x.shape[1]))
     return _PROJECT(x if gather is None else x[gather], offsets, projection)
-
-
-def add_low_rank(y: Tensor, x: Tensor, offsets: Tensor, low_rank: LowRank, gather: Tensor | None = None) -> Tensor:
-    """`y`, which `project` made of the same arguments, with an adapter's share. No weight of the experts is read."""
-    a, b, scale = low_rank
-    if spare := -a.shape[1] % _RANK_STEP:
-        a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
-    thin = stages.grouped_gemm(x, a.to(x).contiguous(), offsets, gather=gather)
-    return y.add(stages.grouped_gemm(thin, b.to(x).contiguous(), offsets), alpha=scale)
 
 
 def in_pieces(
@@ -196,14 +189,17 @@ def experts(
     fp8_activations: bool = False,
     weight_inputs: bool = False,
     cache: ExpertCache | None = None,
+    low_ranks: LowRanks | None = None,
 ) -> Tensor:
     """The routed experts' weighted sum for x [..., H], given ids and weights [T, k]."""
-    may_repeat = cache is None and not (weight_inputs or batch_invariant or is_traced(x))
+    may_repeat = cache is None and low_ranks is None and not (weight_inputs or batch_invariant or is_traced(x))
     if may_repeat and (y := repeat(key_of((x, ids, weights), experts, activation))) is not None:
         return y
     experts = expert_weights(experts)
     tokens = checks.expert_tokens(x, experts.down)
     count = _checked(tokens, experts, activation, cache)
+    if low_ranks is not None:
+        checks.low_ranks(tokens, experts := adapted(experts, low_ranks))
     shape = checks.sizes("ids", ids, "Tk", checks.INDICES, x.device)
     if shape[0] != tokens.shape[0]:
         raise InputError(f"ids has shape {list(shape)}, but x holds {tokens.shape[0]} tokens")
@@ -235,14 +231,17 @@ def moe(
     fp8_activations: bool = False,
     weight_inputs: bool = False,
     cache: ExpertCache | None = None,
+    low_ranks: LowRanks | None = None,
 ) -> Tensor:
     """The whole layer on x [..., H]."""
-    may_repeat = cache is None and not (weight_inputs or batch_invariant or is_traced(x))
+    may_repeat = cache is None and low_ranks is None and not (weight_inputs or batch_invariant or is_traced(x))
     if may_repeat and (y := repeat(key_of((x,), experts, activation, router, config, shared))) is not None:
         return y
     experts, shared = expert_weights(experts), None if shared is None else SharedWeights(*shared)
     tokens = checks.expert_tokens(x, experts.down)
     count = _checked(tokens, experts, activation, cache)
+    if low_ranks is not None:
+        checks.low_ranks(tokens, experts := adapted(experts, low_ranks))
     router = checks.router(tokens, RouterWeights(*router), config)
     if router.weight.shape[0] != count:
         raise InputError(f"router.weight {list(router.weight.shape)} does not have a row for each of {count} experts")

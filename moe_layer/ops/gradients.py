@@ -1,8 +1,9 @@
-"""What a backward differentiates in place of the grouped GEMM: a product whose gradients are grouped GEMMs too.
+"""What a backward differentiates in place of the experts: stages whose gradients run in our kernels too.
 
-Autograd would follow the reference's loop over the experts, with several launches for each.
+Autograd would follow the reference's loops over the experts and the slots, with several launches for each.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from moe_layer import kernels, reference
 from moe_layer.config import Activation
-from moe_layer.formats import Projection
+from moe_layer.formats import LowRank, Projection
 from moe_layer.formats.base import chunks
 from moe_layer.ops.choice import run_backward
 from moe_layer.reference import pipeline
@@ -20,6 +21,7 @@ from moe_layer.reference.rows import run_bounds, take_rows
 from moe_layer.weights import ExpertWeights
 
 _MOST_GROUPS = 1023  # of torch's grouped GEMM
+_RANK_STEP = 8  # the GEMM kernels take widths that are multiples of this
 
 
 def _multiply(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -88,7 +90,72 @@ def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None
     return project(x if gather is None else take_rows(x, gather), offsets, Projection(weight, bias=bias))
 
 
+def add_low_rank(
+    y: Tensor, x: Tensor, low_rank: LowRank | None, interleaved: bool, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """`y`, a projection of `x`, with an adapter's share. `multiply(rows, weight)` is a grouped GEMM."""
+    if low_rank is None:
+        return y
+    a, b, scale, _ = low_rank
+    if spare := -a.shape[1] % _RANK_STEP:
+        a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
+    share = multiply(multiply(x, a.to(x).contiguous()), b.to(x).contiguous())
+    return pipeline.add_low_rank(y, share, low_rank, interleaved, scale)
+
+
 def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
+    def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+        return project(rows, offsets, Projection(weight), read=True)
+
+    def adapted(rows: Tensor, projection: Projection) -> Tensor:
+        y = project(rows, offsets, projection._replace(low_rank=None), read=True)
+        return add_low_rank(y, rows, projection.low_rank, projection.interleaved, multiply)
+
     gate_up, down = experts
-    activated = reference.activate(project(x, offsets, gate_up, read=True), activation, gate_up.interleaved)
-    return project(activated, offsets, down, read=True)
+    return adapted(reference.activate(adapted(x, gate_up), activation, gate_up.interleaved), down)
+
+
+class _Gather(torch.autograd.Function):
+    """Each row's token. Its gradient is a combine."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        ones = torch.ones(rows.shape, device=rows.device)
+        return run_backward(kernels.combine, reference.combine, grad, rows, ones, None, None), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """Its result serves only to be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, weights: Tensor, slots: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(outputs, weights, slots, tokens, rows)
+        return outputs.new_empty(len(rows), outputs.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (outputs, weights, slots, tokens, rows), (for_outputs, for_weights, *_) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        spread = grad.index_select(0, tokens).to(torch.promote_types(grad.dtype, torch.float32))
+        return (
+            (spread * weights.flatten().index_select(0, slots)[:, None]).to(grad.dtype) if for_outputs else None,
+            torch.where(rows >= 0, (spread * outputs).sum(1)[rows], 0) if for_weights else None,
+            None, None, None,
+        )  # fmt: skip
+
+
+def routed(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
+    offsets, slots, rows = run_backward(kernels.dispatch, reference.dispatch, ids, len(experts.down.weight))
+    slots = slots.clamp(min=0)  # no product reads the rows past the last run
+    tokens = slots // ids.shape[1]
+    outputs = ffn(_Gather.apply(x, tokens, rows), offsets, experts, activation)
+    result: Tensor = _Combine.apply(outputs, weights, slots, tokens, rows)
+    return result

@@ -7,7 +7,18 @@ from torch import Tensor
 
 from moe_layer.config import Activation
 from moe_layer.reference.pipeline import in_pieces, routed_and_shared, scratch_width
-from moe_layer.weights import DECAY_SHIFT, USE, CachedWeights, SharedWeights, copy_expert, is_decode, room_for
+from moe_layer.weights import (
+    DECAY_SHIFT,
+    USE,
+    CachedWeights,
+    LowRanks,
+    SharedWeights,
+    adapted,
+    copy_expert,
+    is_decode,
+    low_ranks_in,
+    room_for,
+)
 
 
 def admit(cache: CachedWeights, used: Tensor) -> None:
@@ -45,6 +56,7 @@ def experts(
     gathered = room_for(cache.slots, len(needed), x.device)
     for at, (expert, slot) in enumerate(zip(needed, places[needed].tolist(), strict=True)):
         copy_expert(gathered, at, *((cache.host, expert) if slot < 0 else (cache.slots, slot)))
+    gathered = adapted(gathered, LowRanks(*(each and each.select(needed) for each in low_ranks_in(cache.slots))))
     ids = torch.where(valid, (used.cumsum(0) - 1)[torch.where(valid, ids, 0).long()], -1)
     width = ids.shape[1] * scratch_width(gathered.down) + (0 if shared is None else scratch_width(shared.down))
     piece = partial(routed_and_shared, experts=gathered, shared=shared, activation=activation)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from moe_layer import settings
 from moe_layer.config import Activation, RouterConfig
-from moe_layer.formats import Projection
+from moe_layer.formats import LowRank, Projection
 from moe_layer.reference.activations import activate
 from moe_layer.reference.linear import linear
 from moe_layer.reference.routing import route, router_logits
 from moe_layer.reference.rows import add_weighted, dispatch, grouped_gemm, map_runs, products, take_rows, weighted_sum
-from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights
+from moe_layer.weights import ExpertWeights, RouterWeights, SharedWeights, low_ranks_in
 
 
 def _pieces(tensors: tuple[Tensor, ...], width: int, batch_invariant: bool) -> Iterator[list[Tensor]]:
@@ -60,40 +60,59 @@ def router(x: Tensor, weights: RouterWeights, config: RouterConfig, batch_invari
     return torch.cat(ids), torch.cat(slot_weights)
 
 
-def _project_packed(x: Tensor, projection: Projection) -> Tensor:
-    assert projection.format is not None
-    wide = torch.promote_types(x.dtype, torch.float32)
-    y = projection.format.round_input(x.to(wide)).to(wide) @ projection.dequantize().to(wide).mT
-    return y if projection.bias is None else y + projection.bias
+def add_low_rank(y: Tensor, share: Tensor, low_rank: LowRank, interleaved: bool, scale: float = 1.0) -> Tensor:
+    """`share` has its columns in the order of the factors, and `interleaved` is that of `y`."""
+    if low_rank.interleaved and not interleaved:
+        share = torch.cat([share[:, 0::2], share[:, 1::2]], 1)
+    return y.add(share, alpha=scale)
+
+
+def _project_one(x: Tensor, projection: Projection) -> Tensor:
+    """By one expert's matrix. With a format, the result is wide."""
+    if projection.format is None:
+        y = linear(x, projection.weight, projection.bias)
+    else:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        y = projection.format.round_input(x.to(wide)).to(wide) @ projection.dequantize().to(wide).mT
+        y = y if projection.bias is None else y + projection.bias
+    if (low_rank := projection.low_rank) is None:
+        return y
+    a, b = (
+        factor.to(x.dtype).contiguous() for factor in (low_rank.a, low_rank.b)
+    )  # so that their strides change no bit
+    return add_low_rank(y, linear(low_rank.scale * linear(x, a), b), low_rank, projection.interleaved)
 
 
 def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
     def outputs(runs: list[Tensor], experts: list[int]) -> list[Tensor]:
-        return [_project_packed(run, projection.select(e)).to(x.dtype) for run, e in zip(runs, experts, strict=True)]
+        return [_project_one(run, projection.select(e)).to(x.dtype) for run, e in zip(runs, experts, strict=True)]
 
     return map_runs(x.contiguous(), offsets, projection.shape[1], outputs)
 
 
-def _packed_expert(x: Tensor, expert: int, experts: ExpertWeights, activation: Activation) -> Tensor:
-    """Like the kernels, this rounds only the activation and the output: with FP8, any more would flip roundings."""
-    activated = activate(_project_packed(x, experts.gate_up.select(expert)), activation).to(x.dtype)
-    return _project_packed(activated, experts.down.select(expert)).to(x.dtype)
+def _one_expert(x: Tensor, expert: int, experts: ExpertWeights, activation: Activation) -> Tensor:
+    """Like the kernels, packed experts round only the activation and the output: more would flip FP8's roundings."""
+    projected = _project_one(x, experts.gate_up.select(expert))
+    activated = activate(projected, activation, experts.gate_up.interleaved).to(x.dtype)
+    return _project_one(activated, experts.down.select(expert)).to(x.dtype)
+
+
+def _is_plain(experts: ExpertWeights) -> bool:
+    return experts.down.format is None and not any(low_ranks_in(experts))
 
 
 def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
     gate_up, down = experts
-    if down.format is not None:  # each expert that has rows is expanded to fp32, used and dropped
-        one = partial(_packed_expert, experts=experts, activation=activation)
+    if not _is_plain(experts):  # a packed expert that has rows is expanded to fp32, used and dropped
+        one = partial(_one_expert, experts=experts, activation=activation)
         return map_runs(x.contiguous(), offsets, x.shape[1], lambda runs, chosen: list(map(one, runs, chosen)))
     activated = activate(grouped_gemm(x, gate_up.weight, offsets, gate_up.bias), activation, gate_up.interleaved)
     return grouped_gemm(activated, down.weight, offsets, down.bias)
 
 
-def _routed_output(
-    x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation, ffn: Callable[..., Tensor]
-) -> Tensor:
+def _routed_output(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
     (gate_up, down), count = experts, len(experts.down.weight)
-    if x.shape[0] == 1 and down.format is None and all(0 <= expert < count for expert in ids.tolist()[0]):
+    if x.shape[0] == 1 and _is_plain(experts) and all(0 <= expert < count for expert in ids.tolist()[0]):
         # A lone token needs no sorting, and in decoding that saving shows.
         (chosen,) = ids.tolist()
         projected = torch.cat(products([x.contiguous()] * len(chosen), chosen, gate_up.weight, gate_up.bias))
@@ -127,10 +146,10 @@ def routed_and_shared(
     experts: ExpertWeights,
     shared: SharedWeights | None,
     activation: Activation,
-    ffn: Callable[..., Tensor] = ffn,
+    routed: Callable[..., Tensor] = _routed_output,
 ) -> Tensor:
     """The layer after its router."""
-    y = _routed_output(x, ids, weights, experts, activation, ffn)
+    y = routed(x, ids, weights, experts, activation)
     return (y if shared is None else y + _shared_output(x, shared, activation)).to(x.dtype)
 
 

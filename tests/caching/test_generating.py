@@ -70,10 +70,10 @@ def test_a_hook_on_the_activation_is_refused():
         model(**prompts("cpu"))
 
 
-def test_a_lora_on_the_experts_is_applied_and_merged():
-    peft, inputs, models = pytest.importorskip("peft"), prompts("cpu"), []
+def test_a_lora_on_the_experts_is_applied_and_merged(device):
+    peft, inputs, models = pytest.importorskip("peft"), prompts(device), []
     targets = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
-    for model in (cached_model("cpu"), stock_model("cpu")):
+    for model in (cached_model(device), stock_model(device)):
         torch.manual_seed(0)
         models.append(peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).eval())
     assert_like_stock(*models, inputs)

@@ -153,14 +153,15 @@ def test_lora(targets, swap_first, device, monkeypatch):
     assert_follows(ours.merge_and_unload(), stock.merge_and_unload(), bare)
 
 
-def test_a_loaded_adapter_on_packed_experts(device, tmp_path):
+@pytest.mark.parametrize("expert_cache", [None, 0.5])
+def test_a_loaded_adapter_on_packed_experts(expert_cache, device, tmp_path):
     from tests.hf import adapting
 
     (model := calling.stock_model(device)).save_pretrained(tmp_path / "model")
     stock = adapting.adapted(adapting.pair(model, adapting.INT4)[1])
     stock.save_pretrained(tmp_path / "adapter")
     options = {"format": adapting.INT4, "adapter": tmp_path / "adapter", "device": device}
-    ours = moe_layer.load_model(tmp_path / "model", fast_generate=True, **options)
+    ours = moe_layer.load_model(tmp_path / "model", fast_generate=True, expert_cache=expert_cache, **options)
     with ours.disable_adapter():
         bare = generate(ours, prompts(device))
     assert_follows(ours, stock, bare)

@@ -109,15 +109,19 @@ def test_a_tensor_that_cannot_be_applied_is_named(key, tmp_path):
 
 def test_with_the_other_options(tmp_path, monkeypatch):
     (stock := adapted(saved(tmp_path))).save_pretrained(tmp_path / "adapter")
-    assert_same_function(load(tmp_path, expert_cache=0.5), stock)
-    with pytest.warns(UserWarning, match="not batch-invariant: an adapter"):
-        load(tmp_path, batch_invariant=True)
+    packed = load(tmp_path, format=INT4)
+    for options in (
+        {"expert_cache": 0.5},
+        {"batch_invariant": True},
+        {"expert_cache": "auto", "batch_invariant": True},
+    ):
+        assert_same_function(load(tmp_path, **options), stock)
+        assert_same_function(load(tmp_path, format=INT4, **options), packed)
     offloaded = {"model.layers.1": "disk"} | dict.fromkeys(
         ("model.layers.0", "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu"
     )
-    for name, value in {"expert_cache": 0.5, "batch_invariant": True, "device_map": offloaded}.items():
-        with pytest.raises(UnsupportedError, match=f"adapter.*{name}"):
-            load(tmp_path, format=INT4, offload_folder=tmp_path / "disk", **{name: value})
+    with pytest.raises(UnsupportedError, match=r"adapter.*device_map"):
+        load(tmp_path, format=INT4, offload_folder=tmp_path / "disk", device_map=offloaded)
     stock.save_pretrained(tmp_path / "model")
     with pytest.raises(UnsupportedError, match="holds an adapter of its own"):
         load(tmp_path)

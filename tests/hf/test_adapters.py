@@ -10,9 +10,10 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import moe_layer
+from moe_layer.checkpoint.pretrained import ADAPTER_WEIGHTS
 from moe_layer.errors import UnsupportedError
 from moe_layer.hf.running.cached_module import keep_on_host
-from moe_layer.ops import fused
+from moe_layer.jit import builder
 from tests.builders import make_layer
 from tests.formats.cases import each_default
 from tests.hf import tiny
@@ -45,50 +46,119 @@ def gradients(model):
     return {"x": x.grad} | {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
 
+def assert_same_gradients(ours, stock):
+    found, wanted = gradients(ours), gradients(stock)
+    assert list(found) == list(wanted) and len(wanted) == 5
+    for name, gradient in wanted.items():
+        error = (found[name] - gradient).float().norm() / gradient.float().norm()
+        assert error < (1e-4 if gradient.is_cpu else 0.03), name
+
+
 @dense_and_packed
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_outputs_and_gradients_are_pefts(layout, format, device, calls):
     ours, stock = adapted_pair(block_of(LAYOUTS[layout], device), format)
     calls.clear()
     assert_same_function(ours, stock)
-    assert calls == ["stages"]
-    found, wanted = gradients(ours), gradients(stock)
-    assert list(found) == list(wanted) and len(wanted) == 5
-    for name, gradient in wanted.items():
-        error = (found[name] - gradient).float().norm() / gradient.float().norm()
-        assert error < (1e-4 if device == "cpu" else 0.03), name
+    assert calls == ["moe"]
+    assert_same_gradients(ours, stock)
 
 
 @pytest.mark.parametrize("swap_first", [True, False])
-def test_the_block_stays_fused(swap_first, device, calls, monkeypatch):
+def test_the_block_stays_fused(swap_first, device, calls):
     ours, stock = block_of("deepseek_v3", device), adapted(block_of("deepseek_v3", device))
     if swap_first:
         moe_layer.swap(ours)
-    ours, routed, router = adapted(ours), [], fused.router
+    ours = adapted(ours)
     if not swap_first:
         assert moe_layer.swap(ours).layers[0].fused == ("router", "experts", "activation", "shared expert")
-    monkeypatch.setattr(fused, "router", lambda *args: routed.append(1) or router(*args))
-    for model in (ours, copy.deepcopy(ours)):
-        assert_same_function(model, stock)
-    assert len(routed) == 2
+    twin = copy.deepcopy(ours)
     calls.clear()
+    for model in (ours, twin):
+        assert_same_function(model, stock)
     with ours.disable_adapter():
         output(ours)
     ours.get_base_model()[0].experts.base_layer.register_forward_hook(lambda *_: calls.append("hook"))
     assert_same_function(ours, stock)
     assert_same_function(ours.merge_and_unload(), stock)
-    assert calls == ["moe", "stages", "hook", "moe"] and len(routed) == 2
+    assert calls == ["moe", "moe", "moe", "experts", "hook", "moe"]
 
 
-def test_swap_warns_that_an_adapter_is_not_batch_invariant():
-    with pytest.warns(UserWarning, match="not batch-invariant: an adapter"):
-        moe_layer.swap(adapted(block_of("mixtral", "cpu")), batch_invariant=True)
+@dense_and_packed
+@pytest.mark.parametrize("layout", ["plain", "interleaved"])
+def test_around_an_activation_of_ones_own(layout, format, device, calls):
+    ours, stock = adapted_pair(block_of(LAYOUTS[layout], device), format)
+    for experts in (model.get_base_model()[0].experts.get_base_layer() for model in (ours, stock)):
+        if layout == "plain":
+            experts.act_fn.register_forward_hook(lambda _, __, y: 2 * y)
+        else:
+            experts._apply_gate = lambda projected, own=experts._apply_gate: 2 * own(projected)
+    assert_same_function(ours, stock)
+    assert "stages" in calls
+    assert_same_gradients(ours, stock)
+
+
+@dense_and_packed
+@pytest.mark.filterwarnings("error")
+def test_batch_invariance(format, device):
+    ours, stock = map(adapted, pair(block_of("qwen2_moe", device), format, batch_invariant=True))
+    assert_same_function(ours, stock)
+    x = inputs(base_weight(ours))
+    with torch.no_grad():
+        assert torch.equal(ours(x[:1, :1]), ours(x)[:1, :1])
+
+
+@dense_and_packed
+@pytest.mark.parametrize("layout", ["plain", "interleaved"])
+def test_with_an_expert_cache(layout, format, device, calls):
+    ours, stock = pair(block_of(LAYOUTS[layout], device), format)
+    keep_on_host(ours[0].experts, 4, torch.device(device))
+    moe_layer.swap(ours)
+    ours, stock = adapted(ours), adapted(stock)
+    assert {each.device.type for name, each in ours.named_parameters() if "lora" in name} == {device}
+    calls.clear()
+    assert_same_function(ours, stock)
+    assert calls == ["moe"]
+    assert_same_gradients(ours, stock)
+    if format is None:
+        assert_same_function(ours.eval().merge_and_unload(), stock.eval())
+
+
+@pytest.mark.parametrize("learns_first", [False, True])
+def test_factors_that_change_in_place_are_seen_and_saved(learns_first, device, tmp_path):
+    """Writes through `.data`, such as PEFT's hot swap makes, leave no trace by which a copy could be renewed."""
+    ours, stock = adapted_pair(block_of("mixtral", device), INT4)
+    if learns_first:
+        gradients(ours), ours.eval().zero_grad()
+    before = output(ours)
+    for model in (ours, stock):
+        for each in (weight for name, weight in model.named_parameters() if "lora" in name):
+            each.data.mul_(-2)
+    assert_same_function(ours, stock)
+    assert (output(ours) - before).norm() > 0.1 * before.norm()
+    by_rows = [each.is_contiguous() for name, each in ours.named_parameters() if "lora_B" in name]
+    assert by_rows == [learns_first or device == "cpu"] * 2
+    assert_same_gradients(ours, stock)
+    saved = [model.save_pretrained(tmp_path) or (tmp_path / ADAPTER_WEIGHTS).read_bytes() for model in (ours, stock)]
+    assert saved[0] == saved[1]
+
+
+@pytest.mark.gpu
+def test_where_nothing_may_be_compiled(monkeypatch):
+    (dense, _), (packed, _) = (pair(block_of("mixtral", "cuda"), format) for format in (None, INT4))
+    output(dense)
+    monkeypatch.setattr(builder, "_memory", {k: v for k, v in builder._memory.items() if k.name != "moe_shrink"})
+    monkeypatch.setenv("MOE_LAYER_NO_COMPILE", "1")
+    monkeypatch.setattr(
+        builder, "_recall", lambda _, spec, own=builder._recall: spec.name != "moe_shrink" and own(_, spec)
+    )
+    with pytest.raises(UnsupportedError, match="no kernels for adapters"):
+        adapted(packed)
+    assert "no kernels for adapters" in moe_layer.swap(adapted(dense).get_base_model()).layers[0].reason
 
 
 @each_default
-def test_every_format(format, device, monkeypatch):
-    if format.name == "nvfp4":
-        monkeypatch.delenv("MOE_LAYER_STRICT", raising=False)  # no kernel projects its gate and up alone
+def test_every_format(format, device):
     ours, stock = adapted_pair(tiny.model("qwen3_moe", device, **WIDE), format)
     if format.fp8_tokens:  # stock does not round its tokens
         wanted = output(stock)
@@ -157,25 +227,16 @@ def test_a_saved_adapter_reaches_packed_experts(route, tmp_path):
     assert_same_function(ours, stock)
 
 
-def cached(model):
-    for layer in model.model.layers:
-        keep_on_host(layer.mlp.experts, 4, torch.device("cpu"))
-
-
 OBSTACLES = {
-    "expert_cache": (cached, {}),
-    "batch_invariant": (lambda model: moe_layer.swap(model, batch_invariant=True), {}),
-    "down_proj_bias": (id, {"target_parameters": ["experts.down_proj", "experts.down_proj_bias"]}),
-    "modules_to_save": (id, {"target_parameters": None, "modules_to_save": ["experts"]}),
+    "down_proj_bias": {"target_parameters": ["experts.down_proj", "experts.down_proj_bias"]},
+    "modules_to_save": {"target_parameters": None, "modules_to_save": ["experts"]},
 }
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_what_we_do_not_cover_is_pefts_on_dense_experts_and_refused_on_packed_ones(obstacle):
-    prepare, options = OBSTACLES[obstacle]
-    options = options | {"target_modules": ["v_proj"]}
+    options = OBSTACLES[obstacle] | {"target_modules": ["v_proj"]}
     (dense, stock), (packed, _) = (pair(tiny.model("gpt_oss"), format) for format in (None, INT4))
-    prepare(dense), prepare(packed)
     assert_same_function(adapted(dense, **options), adapted(stock, **options))
 
     def state():

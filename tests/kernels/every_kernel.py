@@ -13,7 +13,8 @@ from moe_layer import decoder, ops, quantize
 from moe_layer.compat import transformer_engine
 from moe_layer.formats import FORMATS, Int4
 from moe_layer.kernels import planner
-from tests.builders import EXPERTS, FULL, make_layer, make_routing, randn, transposed
+from moe_layer.ops import fused
+from tests.builders import EXPERTS, FULL, make_layer, make_low_ranks, make_routing, randn, transposed
 from tests.kernels.forcing import DECODERS, by_cohorts, forced, overlapped
 from tests.kernels.pretend import forget_plans
 
@@ -84,6 +85,20 @@ def cache(device):
     layer.experts(x[:2], ids * 2 - 3, weights)
 
 
+def adapter(device):
+    x, (ids, weights) = randn(203, HIDDEN, device=device), make_routing(203, device)
+    ids[:, 0], ids[::3, 1], ids[1::3, 1] = 5, -1, EXPERTS
+    for format, dtype, slots in ((None, torch.float32, 0), ("fp8_block", torch.bfloat16, 5)):
+        layer = make_layer(device, hidden_size=HIDDEN, intermediate_size=128 if format else 40)
+        experts = (quantize(layer, format) if format else layer).experts
+        low_ranks = make_low_ranks(experts._weights(), (20, 3), dtype)
+        if slots:
+            experts.keep_on_host(slots, torch.device(device))
+        for count in (1, 5, len(x)):
+            routing, options = (ids[:count], weights[:count]), {"cache": experts.cache, "low_ranks": low_ranks}
+            fused.experts(x[:count], *routing, experts._weights(), experts.activation, **options)
+
+
 def stages(device):
     x, weight = randn(50, 72, device=device), randn(EXPERTS, 40, 72, device=device)
     ids, weights = make_routing(1100, device)  # enough for several blocks
@@ -123,6 +138,7 @@ PARTS = {
     **{name: partial(calls, format=name) for name in FORMATS},
     "prefill": prefill,
     "cache": cache,
+    "adapter": adapter,
     "stages": stages,
     "decoder": decoder_layer,
 }

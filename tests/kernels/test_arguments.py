@@ -10,7 +10,7 @@ from moe_layer import decoder, jit
 from moe_layer.errors import KernelError
 from moe_layer.formats import FORMATS, Fp8Tokens, Mxfp4
 from moe_layer.jit.arguments import Struct
-from moe_layer.kernels import CARDS, cohorts, dense_routing, narrowing
+from moe_layer.kernels import CARDS, cohorts, dense_routing, low_ranks, narrowing
 from moe_layer.kernels.layer_plan import kernels_for, shape_of
 from moe_layer.kernels.packing import packing_of
 from moe_layer.kernels.source import COUNTERS, define
@@ -22,6 +22,7 @@ SHAPE = shape_of(make_config(), torch.bfloat16)
 NARROWED = packing_of(Fp8Tokens(base=Mxfp4()), torch.uint8)
 KERNELS = [
     *kernels_for(make_config(**FULL), torch.bfloat16, CARD, FORMATS["fp8_block"]()),
+    low_ranks.shrink_kernel(torch.bfloat16, CARD),
     cohorts.keys_kernel(CARD),
     cohorts.spread_kernel(torch.bfloat16, True, CARD),
     narrowing.units_kernel(NARROWED, CARD),

@@ -7,7 +7,7 @@ import torch
 
 from moe_layer import jit
 from moe_layer.formats import FORMATS, Fp8Block, Fp8Tokens, Int4, Mxfp4
-from moe_layer.kernels import CARDS, H100, dense_routing, planner
+from moe_layer.kernels import CARDS, H100, dense_routing, planner, shrink_kernel
 from moe_layer.kernels.gemms import Op
 from moe_layer.kernels.layer_plan import kernels_for, plan_layer, shape_of
 from moe_layer.kernels.packing import DENSE
@@ -69,6 +69,13 @@ def test_cohorts(format):
     plan = plan_layer(shape, 16384, None, False, H100)
     assert plan.by_cohorts
     assert_clean(set(plan.kernels) - {plan.tiles[0].kernel})
+
+
+@pytest.mark.parametrize(("arch", "format"), [("sm_90a", None), ("sm_86", Int4())], ids=str)
+def test_with_an_adapter(arch, format):
+    shape = shape_of(ROUTED, torch.bfloat16, format).with_ranks((16, 16))
+    few, many = (plan_layer(shape, count, None, False, CARDS[arch]) for count in (1, 16384))
+    assert_clean([few.strips.kernel, many.tiles[1].kernel, shrink_kernel(torch.bfloat16, CARDS[arch])])
 
 
 def test_the_strip_kernel_with_everything_at_once():

@@ -16,6 +16,7 @@ def test_no_report(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--target-processes", "application-only"]
+    command += ["--launch-timeout", "0"]  # importing torch may take longer than the default
     command += ["--report-api-errors", "no"]  # cuda-python asks the driver for functions that it may not have
     if tool != "initcheck":  # which has to see what torch's kernels write
         command += ["--kernel-name", "kns=moe_"]

@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 from moe_layer import Activation, MoEError, RouterConfig, ops
+from moe_layer.formats import LowRank
 from moe_layer.ops import fused
 from tests import oracle
 from tests.builders import (
@@ -127,16 +128,17 @@ def test_fake_results_and_schemas_match_the_real_ones(device):
     layer = make_layer(device, **FULL)
     router, experts, shared = (part._weights() for part in layer.children())
     rule, x = layer.config.router._key, transposed(x)
+    flat = [value for projection in experts for value in (*projection[:-1], *[None] * len(LowRank._fields))]
     for name, arguments in {
         "route": (transposed(logits), PLAIN_ROUTER._key, None),
         "dispatch": (transposed(ids), EXPERTS),
         "grouped_gemm": (x, weight, offsets, bias, slots // 4),
         "combine": (x, transposed(rows), weights, None, None),
         "router": (x, *router, rule, False),
-        "ffn": (x, offsets, *experts.gate_up, *experts.down, SWIGLU._key),
-        "experts": (x, ids, weights, *experts.gate_up, *experts.down, SWIGLU._key, False),
+        "ffn": (x, offsets, *flat, SWIGLU._key),
+        "experts": (x, ids, weights, *flat, SWIGLU._key, False),
         "shared": (x, *shared, SWIGLU._key, False),
-        "moe": (x, *router, rule, *experts.gate_up, *experts.down, *shared, SWIGLU._key, False),
+        "moe": (x, *router, rule, *flat, *shared, SWIGLU._key, False),
     }.items():
         operator = getattr(torch.ops.moe_layer, name).default
         results = torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -15,6 +15,7 @@ from moe_layer.hf.generating.marks import Marker
 from moe_layer.hf.generating.recognising import recognise
 from moe_layer.hf.generating.step import Step, signature
 from moe_layer.hf.running.block import Block
+from moe_layer.hf.running.factors import lay_out
 from moe_layer.hf.transformers_internals import attention_choices
 from moe_layer.jit.launch import Kernel
 
@@ -95,7 +96,8 @@ def engine_of(model: Any) -> tuple[Engine, list[Tensor]]:
     with _lock:
         if model not in _engines or _engines[model].marks != marks:
             forget(model)
-            _engines[model] = Engine(model, marks)
+            lay_out(model)  # or the prompt would, and the next call would find the model changed
+            _engines[model] = Engine(model, Marker().modules(model.modules()))
         return _engines[model], marker.tensors
 
 

@@ -28,6 +28,11 @@ class Adapter(NamedTuple):
     config: Any
     tensors: dict[str, Tensor]
 
+    @property
+    def most_bytes(self) -> int:
+        """In a 16-bit model. Stacking a gate's and an up's ranks fills as much again with zeros."""
+        return 2 * sum(map(Tensor.numel, self.tensors.values())) * (1 + names_each_expert(self.tensors))
+
 
 def read_adapter(name_or_path: PathLike, **hub: Any) -> Adapter:
     """`hub` are the Hub client's options."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ def load_model(
     budget = parse(expert_cache)
     hub = {key: options[key] for key in _HUB_OPTIONS if key != "revision" and options.get(key) is not None}
     lora = None if adapter is None else read_adapter(adapter, **hub)
+    if lora and budget:
+        budget = replace(budget, spare=budget.spare + lora.most_bytes)
 
     def build(model_class: Any, source: Source, options: dict[str, Any]) -> Any:
         if lora and source.find(ADAPTER):

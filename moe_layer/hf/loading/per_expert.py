@@ -16,7 +16,6 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from moe_layer import peft_internals as peft
 from moe_layer.errors import CheckpointError, UnsupportedError
 from moe_layer.hf.recognising import plans
-from moe_layer.weights import LowRank
 
 _PREFIX = "base_model.model."
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
@@ -114,7 +113,7 @@ class Restacked:
             experts, wrappers = peft.unwrap(module)
             if wrappers and (linears := self._linears.get((experts, module.parameter_name))):
                 plan = plans.layout(experts)
-                a, b, _ = _stacked(linears, plans.weights_of(experts, plan)[module.parameter_name == "down_proj"].shape)
+                a, b = _stacked(linears, plans.weights_of(experts, plan)[module.parameter_name == "down_proj"].shape)
                 if plan.interleaved and module.parameter_name != "down_proj":
                     b = plans.alternating(b, 2)
                 stored = peft.as_stored(module, *(a.mT, b.mT) if plan.transposed else (b, a))
@@ -127,12 +126,12 @@ def _ranks(linears: list[_Linear]) -> list[int]:
     return [max((len(each.a) for each in linears if each.half == half), default=0) for half in (0, 1)]
 
 
-def _stacked(linears: list[_Linear], shape: tuple[int, ...]) -> LowRank:
-    """A gate and its up each have their own part of the rank. What has no adapter is zero."""
+def _stacked(linears: list[_Linear], shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """A and B, for the first one's scale. A gate and its up each have their own part of the rank. The rest is zero."""
     (count, rows, depth), ranks, first = shape, _ranks(linears), linears[0]
     a, b = first.a.new_zeros(count, sum(ranks), depth), first.b.new_zeros(count, rows, sum(ranks))
     for each in linears:
         part = slice(start := each.half * ranks[0], start + len(each.a))
         a[each.expert, part] = each.a
         b[each.expert].split(len(each.b))[each.half][:, part] = each.b * (each.scale / first.scale)
-    return LowRank(a, b, first.scale)
+    return a, b

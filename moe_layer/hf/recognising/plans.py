@@ -15,7 +15,7 @@ from moe_layer.layer.cache import HostParameter
 from moe_layer.ops import fused
 from moe_layer.ops.cache import ExpertCache
 from moe_layer.torch_internals import member
-from moe_layer.weights import ExpertWeights, Fields, expert_weights
+from moe_layer.weights import ExpertWeights, Fields, LowRanks, expert_weights
 
 # A module by its place in `named_modules` of its block, and the name of one of its tensors.
 Slot = tuple[int, str]
@@ -135,7 +135,7 @@ def tensors_at(modules: list[Any], slots: tuple[Slot | None, ...]) -> list[Any]:
     return [None if slot is None else member(modules[slot[0]], slot[1]) for slot in slots]
 
 
-def run(x: Tensor, modules: list[Any], plan: BlockPlan) -> Tensor:
+def run(x: Tensor, modules: list[Any], plan: BlockPlan, low_ranks: LowRanks | None = None) -> Tensor:
     weight, bias, selection_bias = tensors_at(modules, plan.router)
     if selection_bias is not None and selection_bias.ndim != 1:
         selection_bias = selection_bias.flatten()  # Ernie keeps it as a row
@@ -151,4 +151,5 @@ def run(x: Tensor, modules: list[Any], plan: BlockPlan) -> Tensor:
         fp8_activations=wants_fp8(modules[plan.experts]),
         weight_inputs=experts_plan.weight_inputs,
         cache=cache_of(modules[plan.experts]),
+        low_ranks=low_ranks,
     )

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from moe_layer import peft_internals as peft
 from moe_layer.errors import UnsupportedError
-from moe_layer.hf.accelerate_internals import wraps_own_forward
+from moe_layer.hf.accelerate_internals import execution_device, wraps_own_forward
 from moe_layer.hf.classes import Swapped
 from moe_layer.hf.recognising import plans
 from moe_layer.hf.recognising.assumptions import is_stock
 from moe_layer.hf.recognising.fp8 import is_fp8
 from moe_layer.hf.running import experts as routed
+from moe_layer.hf.running.factors import low_ranks_of
 from moe_layer.hf.transformers_internals import implementation_of
 from moe_layer.layer import PackedBuffers
-from moe_layer.torch_internals import has_hooks
-from moe_layer.weights import LowRank, LowRanks
+from moe_layer.ops.choice import lacks_adapter_kernels
+from moe_layer.torch_internals import has_hooks, member
 
 
 def is_ours(module: Any) -> bool:
@@ -36,15 +37,19 @@ def is_packed(module: Any) -> bool:
     return (isinstance(module, PackedBuffers) or is_fp8(module)) and is_ours(module)
 
 
-def obstacle(experts: Any, wrappers: Iterable[Any], batch_invariant: bool) -> str | None:
+def device_of(experts: Any) -> torch.device:
+    """Where they compute."""
+    placed = cache.device if (cache := plans.cache_of(experts)) else execution_device(experts)
+    return member(experts, "down_proj").device if placed is None else torch.device(placed)
+
+
+def obstacle(experts: Any, wrappers: Iterable[Any]) -> str | None:
     """Why our forward cannot add what those wrappers hold."""
-    if plans.cache_of(experts):
-        return "an adapter on the experts does not run in our kernels with `expert_cache`"
-    if batch_invariant:
-        return "an adapter on the experts does not run in our kernels with `batch_invariant`"
     own = isinstance(experts, Swapped) or is_stock(type(experts).forward)
     if not own or ("forward" in experts.__dict__ and not wraps_own_forward(experts)):
         return "parallelism or another library wraps the forward of experts that have an adapter"
+    if lacks_adapter_kernels(plans.dtype_of(experts), device_of(experts)):
+        return "a build ahead of time holds no kernels for adapters, and they cannot be compiled here"
     for wrapper in wrappers:
         if wrapper.parameter_name not in (plans.layout(experts).gate_up, "down_proj"):
             return f"an adapter on `{wrapper.parameter_name}` does not run in our kernels"
@@ -53,28 +58,8 @@ def obstacle(experts: Any, wrappers: Iterable[Any], batch_invariant: bool) -> st
     return None
 
 
-def obstacle_now(experts: Any, wrappers: Iterable[Any]) -> str | None:
-    plan = experts.__dict__.get("_moe_layer_plan")
-    return obstacle(experts, wrappers, plan is not None and plan.batch_invariant)
-
-
 def refusal(name: str, reason: str) -> UnsupportedError:
     return UnsupportedError(f"cannot apply the adapter on {name}: {reason}, and PEFT cannot read packed experts")
-
-
-def low_ranks_of(experts: Any, wrappers: list[Any], found: LowRanks | None = None) -> LowRanks:
-    """What the wrappers add in this call, after those that were `found` in outer ones."""
-    plan, (gate_up, down) = plans.layout(experts), found or ((), ())
-    for wrapper in wrappers:
-        for left, right, scale in peft.factors_of(wrapper):
-            a, b = (left.mT, right.mT) if plan.transposed else (right, left)
-            if wrapper.parameter_name == "down_proj":
-                down += (LowRank(a, b, scale),)
-                continue
-            if plan.interleaved and isinstance(experts, PackedBuffers):  # these have the gate's rows first
-                b = torch.cat([b[:, 0::2], b[:, 1::2]], 1)
-            gate_up += (LowRank(a, b, scale),)
-    return LowRanks(gate_up, down)
 
 
 def may_skip(experts: Any, wrappers: list[Any]) -> bool:
@@ -83,7 +68,7 @@ def may_skip(experts: Any, wrappers: list[Any]) -> bool:
         watched = has_hooks(wrapper) or "forward" in wrapper.__dict__ or not peft.has_our_forward(wrapper)
         if watched or peft.must_unmerge(wrapper):
             return False
-    return obstacle_now(experts, wrappers) is None
+    return obstacle(experts, wrappers) is None
 
 
 def forward(stock: Any, wrapper: Any, x: Tensor, *routing: Any, **options: Any) -> Any:
@@ -91,12 +76,12 @@ def forward(stock: Any, wrapper: Any, x: Tensor, *routing: Any, **options: Any) 
     if not is_ours(experts) or peft.must_unmerge(wrapper) or "adapter_names" in options:  # PEFT refuses the last
         return stock(wrapper, x, *routing, **options)
     dense_layout = plans.is_llama4(experts) and not routing
-    if reason := "the block sends every token to every expert" if dense_layout else obstacle_now(experts, [wrapper]):
-        if is_packed(experts) and peft.factors_of(wrapper):
+    if reason := "the block sends every token to every expert" if dense_layout else obstacle(experts, [wrapper]):
+        if is_packed(experts) and peft.active_in(wrapper):
             raise refusal(wrapper.parameter_name, reason)
         return stock(wrapper, x, *routing, **options)
     low_ranks = low_ranks_of(experts, [wrapper], options.pop("low_ranks", None))
-    return wrapper.base_layer(x, *routing, **options, **{"low_ranks": low_ranks} if any(low_ranks) else {})
+    return wrapper.base_layer(x, *routing, **options, **{"low_ranks": low_ranks} if low_ranks else {})
 
 
 def _refuse_to_merge(module: nn.Module) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from moe_layer import peft_internals as peft
 from moe_layer.errors import CheckpointError
-from moe_layer.hf.accelerate_internals import execution_device
 from moe_layer.hf.recognising import plans
 from moe_layer.hf.running import adapters
 from moe_layer.layer import PackedBuffers
@@ -55,8 +54,7 @@ def _stand_in(experts: Any, name: str) -> Tensor:
     plan = plans.layout(experts)
     gate_up, down = plans.weights_of(experts, plan)
     projection = down if name == "down_proj" else gate_up
-    device = projection.weight.device if (placed := execution_device(experts)) is None else placed
-    dense = torch.empty((), dtype=plans.dtype_of(experts), device=device).expand(projection.shape)
+    dense = torch.empty((), dtype=plans.dtype_of(experts), device=adapters.device_of(experts)).expand(projection.shape)
     return dense.mT if plan.transposed else dense
 
 
@@ -66,6 +64,14 @@ def _parameter(stock: Any, wrapper: Any) -> Tensor:
 
 
 def _inject(stock: Any, tuner: Any, model: nn.Module, *args: Any, **options: Any) -> None:
+    """PEFT puts factors beside their parameter, but those of cached experts belong with the slots."""
+    _inject_into_packed(stock, tuner, model, *args, **options)
+    for experts, wrappers in map(peft.unwrap, model.modules()):
+        if wrappers and (cache := plans.cache_of(experts)) and not adapters.obstacle(experts, wrappers[-1:]):
+            peft.move_factors(wrappers[-1], cache.device)
+
+
+def _inject_into_packed(stock: Any, tuner: Any, model: nn.Module, *args: Any, **options: Any) -> None:
     """Meanwhile, packed experts have stand-ins for their dense parameters, in the order that names PEFT's wrappers."""
     packed = {module: dict(parameters(module)) for module in model.modules() if adapters.is_packed(module)}
     if not packed:
@@ -91,7 +97,7 @@ def _check_injected(model: nn.Module, packed: dict[nn.Module, Any]) -> None:
             continue
         if experts not in packed:
             raise adapters.refusal(name, "`modules_to_save` would replace their weights")
-        if wrappers and (reason := adapters.obstacle_now(experts, wrappers)):
+        if wrappers and (reason := adapters.obstacle(experts, wrappers)):
             raise adapters.refusal(f"{name}.{module.parameter_name}", reason)
 
 

@@ -24,13 +24,13 @@ from moe_layer.hf.recognising.plans import (
 from moe_layer.hf.running import adapters
 from moe_layer.hf.running import experts as routed
 from moe_layer.hf.running.cached_module import OurModule
+from moe_layer.hf.running.factors import low_ranks_of
 from moe_layer.hf.transformers_internals import implementation_of, is_recorder, records_routing, sharding_cells
 from moe_layer.jit.launch import Kernel
 from moe_layer.kernels import layer_kernels
-from moe_layer.ops import fused
 from moe_layer.peft_internals import unwrap, without_wrappers
 from moe_layer.torch_internals import children, has_forward_hooks, has_global_hooks, has_hooks, member
-from moe_layer.weights import LowRanks, RouterWeights, SharedWeights, in_format
+from moe_layer.weights import LowRanks, SharedWeights, adapted, in_format
 
 
 def _skippable_modules(block: Any, plan: BlockPlan, assumptions: Assumptions) -> list[Any] | None:
@@ -60,18 +60,7 @@ def _under_adapter(block: Any, plan: BlockPlan, assumptions: Assumptions) -> tup
     modules = _skippable_modules(without_wrappers(block), plan, assumptions)
     if modules is None or not adapters.may_skip(experts, wrappers):
         return None, None
-    low_ranks = adapters.low_ranks_of(experts, wrappers)
-    return modules, low_ranks if any(low_ranks) else None
-
-
-def _run_adapted(x: Tensor, modules: list[Any], plan: BlockPlan, low_ranks: LowRanks) -> Tensor:
-    """`run`, a part at a time."""
-    tokens, (weight, bias, selection_bias) = x.reshape(-1, x.shape[-1]), tensors_at(modules, plan.router)
-    router = RouterWeights(weight, bias, None if selection_bias is None else selection_bias.flatten())
-    y = routed.forward(modules[plan.experts], tokens, *fused.router(tokens, router, plan.config), low_ranks)
-    if plan.shared is not None:
-        y = y + fused.shared(tokens, SharedWeights(*tensors_at(modules, plan.shared)), plan.activation)
-    return y.view(x.shape)
+    return modules, low_ranks_of(experts, wrappers)
 
 
 def calls_own_forward(module: Any, block: nn.Module) -> bool:
@@ -108,7 +97,7 @@ class Block(Swapped, pickled_as="block"):
             modules, low_ranks = _under_adapter(self, plan, assumptions)
         if modules is None or not _is_ours(modules[plan.experts], plan, hidden_states):
             return self._unfused(hidden_states)
-        y = _run_adapted(hidden_states, modules, plan, low_ranks) if low_ranks else run(hidden_states, modules, plan)
+        y = run(hidden_states, modules, plan, low_ranks)
         if plan.flattens:
             y = y.flatten(0, -2)
         return (y, None) if plan.returns_pair else y
@@ -118,7 +107,10 @@ class Block(Swapped, pickled_as="block"):
         if self._moe_layer_block is None:
             return ()
         plan, assumptions = self._moe_layer_block
-        if (modules := assumptions.modules(self)) is None or plan.experts_plan.weight_inputs:
+        modules, low_ranks = assumptions.modules(self), None
+        if modules is None:
+            modules, low_ranks = _under_adapter(self, plan, assumptions)
+        if modules is None or plan.experts_plan.weight_inputs:
             return ()
         if (cached := cache_of(modules[plan.experts])) and cached.weights is None:  # a copy that has yet to be called
             return ()
@@ -127,7 +119,7 @@ class Block(Swapped, pickled_as="block"):
         own = cached.weights if cached else None
         invariant, found = plan.experts_plan.batch_invariant, list[Kernel]()
         for format in formats.of_calls(experts.down.format, wants_fp8(modules[plan.experts])):
-            weights = in_format(own.slots if own else experts, format)
+            weights = adapted(in_format(own.slots if own else experts, format), low_ranks or LowRanks())
             found += layer_kernels(plan.config, weights, shared, plan.activation, dtype, invariant, own)
         return tuple(dict.fromkeys(found))
 

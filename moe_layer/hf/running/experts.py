@@ -15,7 +15,7 @@ from moe_layer.hf.recognising.plans import ExpertsPlan, alternating, cache_of, l
 from moe_layer.hf.transformers_internals import norm_after_expert
 from moe_layer.ops import fused
 from moe_layer.torch_internals import has_hooks
-from moe_layer.weights import ExpertWeights, LowRanks, uses_fp8
+from moe_layer.weights import ExpertWeights, LowRanks, adapted, uses_fp8
 
 IMPLEMENTATION = "moe_layer"
 
@@ -50,10 +50,10 @@ def forward(
     x = hidden_states if as_is else hidden_states.to(experts.down.weight.dtype)  # under autocast
     if plan.activation is None and cache_of(module):
         raise UnsupportedError("with expert_cache, the experts need an activation of ours, and no hook on it")
-    if plan.activation is None or low_ranks:
+    if plan.activation is None:
         if wants_fp8(module) and uses_fp8(len(x), top_k_index.shape[1], experts.down.shape[0], plan.batch_invariant):
             experts = fused.with_fp8(experts)
-        stages = partial(_in_stages, module, plan, experts, low_ranks or LowRanks())
+        stages = partial(_in_stages, module, plan, adapted(experts, low_ranks or LowRanks()))
         y = fused.in_pieces(stages, experts, x, top_k_index, top_k_weights)
     else:
         y = fused.experts(
@@ -66,12 +66,13 @@ def forward(
             fp8_activations=wants_fp8(module),
             weight_inputs=plan.weight_inputs,
             cache=cache_of(module),
+            low_ranks=low_ranks,
         )
     return y if y.dtype == dtype else y.to(dtype)
 
 
 def _in_stages(
-    module: Any, plan: ExpertsPlan, experts: ExpertWeights, low_ranks: LowRanks, x: Tensor, ids: Tensor, weights: Tensor
+    module: Any, plan: ExpertsPlan, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """Our dispatch, GEMMs and combine, with the module's own activation and norm between them."""
     count = experts.down.shape[0]
@@ -83,14 +84,10 @@ def _in_stages(
         weights = torch.ones_like(weights)
     gather = None if plan.weight_inputs else tokens
     projected = fused.project(x, offsets, experts.gate_up, gather)
-    for low_rank in low_ranks.gate_up:
-        projected = fused.add_low_rank(projected, x, offsets, low_rank, gather)
     if plan.interleaved and not experts.gate_up.interleaved:  # packed experts have the gate's rows first
         projected = alternating(projected, 2)
     activated = own_activation(module, projected).to(x.dtype)
     y = fused.project(activated, offsets, experts.down)
-    for low_rank in low_ranks.down:
-        y = fused.add_low_rank(y, activated, offsets, low_rank)
     if plan.post_norm:
         y = norm_after_expert(module, y, ids.flatten()[slots].clamp(0, count - 1)).to(x.dtype)
     return ops.combine(y, rows, weights)
