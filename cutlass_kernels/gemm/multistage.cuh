@@ -1,4 +1,4 @@
-// The tile kernel's skeleton without WGMMA, after CUTLASS's multistage mainloop: all eight warps load and multiply.
+// The tile kernel's skeleton without WGMMA, after CUTLASS's multistage mainloop: all warps load and multiply.
 //
 // These cards cannot move registers between warps, so warps that only load would cost the others a third of theirs.
 // Instead each warp copies its share of a later stage between its MMAs, and a step ends with one barrier for the block.

@@ -3,7 +3,7 @@
 // Every block routes for itself. It takes a share of the gate/up strips, and then some strips of the output, over all
 // the chosen experts, so that no sum crosses blocks. Each warp loads its own weights, some steps ahead of its products
 // and from one task into the next, so HBM stays busy while the activations pass between the blocks.
-// schedule.cuh says what strips, steps and tasks are.
+// schedule.cuh says what strips, steps and tasks are, and adapter/strips.cuh what an adapter adds.
 //
 // Shares are claimed from a counter. A block that tires of waiting for activations claims another share, if one is
 // left. So it waits only for work that a running block has claimed, however few blocks the GPU runs at a time.
