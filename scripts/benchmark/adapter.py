@@ -30,7 +30,7 @@ def _adapted(model: Any) -> Any:
 
 
 def _layer(format: str | None, tokens: int) -> dict[str, float]:
-    """PEFT's own code reads dense experts only."""
+    """PEFT makes fp32 factors, and `load_model` gives them the model's dtype. PEFT's code reads dense experts only."""
     from moe_layer import restore, swap
     from moe_layer.cli.timing import distinct_inputs
 
@@ -40,7 +40,11 @@ def _layer(format: str | None, tokens: int) -> dict[str, float]:
     swap(model, format=format)
     plain_us = harness.graph_us(block, inputs)
     _adapted(model).eval()
-    row = {"us": harness.graph_us(block, inputs), "plain_us": plain_us}
+    row = {"fp32_us": harness.graph_us(block, inputs), "plain_us": plain_us}
+    for name, factor in block.named_parameters():
+        if "lora_" in name:
+            factor.data = factor.data.to(inputs[0].dtype)
+    row["us"] = harness.graph_us(block, inputs)
     if format is None:
         got = block(inputs[0])[0].float()
         restore(model)

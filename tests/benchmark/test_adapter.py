@@ -13,9 +13,9 @@ def test_each_side_is_timed_and_checked(monkeypatch):
         monkeypatch.setattr(adapter, name, value)
     rows = [case.row(case.measure()) | {"run": ""} for case in adapter.cases(adapter.PARTS)]
     assert [sorted(row.keys() - {*report.KEYS, "run"}) for row in rows] == [
-        ["error", "over_plain", "peft_us", "plain_us", "us"],
+        ["error", "fp32_us", "over_plain", "peft_us", "plain_us", "us"],
         ["error", "ms", "stock_ms"],
-        ["over_plain", "plain_us", "us"],
+        ["fp32_us", "over_plain", "plain_us", "us"],
         ["ms"],
     ]
     assert all(0 < row["error"] < 0.1 for row in rows[:2])

@@ -21,7 +21,7 @@ def test_the_adapters_page(changes, calls):
     pytest.importorskip("peft")
     int4 = '"int4"', "moe_layer.formats.Int4(group_size=32)"
     manual.run(manual.example("docs/adapters.md", "get_peft_model", [*changes, int4]))["model"](tiny.tokens())
-    assert calls[-2:] == ["stages"] * 2
+    assert calls[-2:] == ["moe"] * 2
 
 
 def test_the_generating_page(changes, calls):

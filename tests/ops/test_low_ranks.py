@@ -210,6 +210,20 @@ def test_factors_that_do_not_fit():
             run(layer.experts, wrong, *inputs(layer, 2))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "launches"),
+    [
+        (8, (16, 16), "clear strip_gemms"),
+        (9, (16, 16), "dispatch shrink tile_gemm shrink tile_gemm combine"),
+        (9, (0, 16), "dispatch tile_gemm shrink tile_gemm combine"),
+    ],
+)
+def test_the_launches(card, tokens, ranks, launches):
+    experts = (layer := make("cpu")).experts
+    run(experts, make_low_ranks(experts._weights(), ranks), *inputs(layer, tokens))
+    assert [name.removeprefix("moe_") for name, _ in card.launches] == launches.split()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("blocks", [1, 7, 1000], ids=lambda blocks: f"{blocks} blocks")
 def test_the_strip_kernel_with_any_grid(blocks):
