@@ -218,7 +218,7 @@ def test_peft_lora(targets, swap_first, device, calls):
         moe_layer.swap(ours)
     calls.clear()
     tiny.assert_agree(outputs(ours), outputs(stock))
-    assert calls == ["stages" if "target_parameters" in targets else "experts"] * 2
+    assert calls == ["moe" if "target_parameters" in targets else "experts"] * 2
     with ours.disable_adapter(), pytest.raises(AssertionError):
         tiny.assert_agree(outputs(ours), outputs(stock))
 
