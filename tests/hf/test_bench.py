@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe_layer import Activation, RouterConfig, swap
+from moe_layer import Activation, RouterConfig, kernels, swap
 from moe_layer.cli import bench, floor, judging, machine, main
 from moe_layer.cli.subject import Subject
 from moe_layer.cli.timing import seconds
@@ -159,6 +159,7 @@ def test_the_drivers_version(monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu(report):
     status, text, rows = report("--tokens 1 512 --format fp8_block", device="cuda")
-    assert status == 0 and torch.cuda.get_device_name() in text and "GB/s" in text and "kernels for sm_" in text
+    assert status == 0 and torch.cuda.get_device_name() in text and "GB/s" in text
+    assert f"kernels for {kernels.device_at(0).arch}" in text
     assert rows[0][1] in ("strip", "stream") and rows[1][1].startswith("tile")
     assert all(float(row[4]) > 1 for row in rows)
