@@ -27,6 +27,8 @@ from moe_layer.weights import (
     adapted,
     expert_weights,
     in_format,
+    low_ranks_in,
+    tensors_of,
     uses_fp8,
 )
 
@@ -102,8 +104,24 @@ def _with_cache(resident: Operator[..., Tensor], plain: Callable[..., Tensor]) -
 _CACHED_EXPERTS, _CACHED_MOE = _with_cache(_EXPERTS, cached_experts), _with_cache(_MOE, cached_moe)
 
 
-def _experts(cache: ExpertCache | None, *args: Any) -> Tensor:
-    return _EXPERTS(*args) if cache is None else _CACHED_EXPERTS(*args, cache.handle)
+def _only_adapter_learns(x: Tensor, experts: ExpertWeights) -> bool:
+    if not torch.is_grad_enabled() or is_traced(x):
+        return False
+    learns = any(each and (each.a.requires_grad or each.b.requires_grad) for each in low_ranks_in(experts))
+    return learns and not any(each.requires_grad for each in tensors_of(experts))
+
+
+def _experts(
+    cache: ExpertCache | None, x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, activation: Activation,
+    batch_invariant: bool,
+) -> Tensor:  # fmt: skip
+    args = x, ids, weights, experts, activation
+    if cache is not None:
+        return _CACHED_EXPERTS(*args, batch_invariant, cache.handle)
+    if batch_invariant or not _only_adapter_learns(x, experts):
+        return _EXPERTS(*args, batch_invariant)
+    with torch.autocast(x.device.type, enabled=False):  # the host bounds such a step, so nothing is computed twice
+        return gradients.routed(*args)
 
 
 def _checked(tokens: Tensor, experts: ExpertWeights, activation: Activation, cache: ExpertCache | None) -> int:

@@ -5,7 +5,7 @@ Autograd would follow the reference's loops over the experts and the slots, with
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,24 @@ from moe_layer.config import Activation
 from moe_layer.formats import LowRank, Projection
 from moe_layer.formats.base import chunks
 from moe_layer.ops.choice import run_backward
+from moe_layer.ops.operator import refuse_second_derivative
 from moe_layer.reference import pipeline
 from moe_layer.reference.rows import run_bounds, take_rows
 from moe_layer.weights import ExpertWeights
 
 _MOST_GROUPS = 1023  # of torch's grouped GEMM
 _RANK_STEP = 8  # the GEMM kernels take widths that are multiples of this
+
+
+class _Runs(NamedTuple):
+    """Each expert's rows, worked out once for all of a call's products."""
+
+    bounds: Tensor  # [E + 1], ascending
+    empty: Tensor  # [E, 1, 1]
+
+
+def _runs(bounds: Tensor) -> _Runs:
+    return _Runs(bounds, bounds.diff().eq(0).view(-1, 1, 1))
 
 
 def _multiply(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -41,12 +53,13 @@ def _input_gradient(grad: Tensor, bounds: Tensor, projection: Projection) -> Ten
     return found
 
 
-def _weight_gradient(grad: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
+def _weight_gradient(grad: Tensor, x: Tensor, runs: _Runs) -> Tensor:
     """`grad[run].T @ x[run]` of each run. Our kernels have one depth for all experts, so this is torch's product."""
+    bounds, empty = runs
     aligned = not (grad.data_ptr() | x.data_ptr() | x.itemsize * (grad.shape[1] | x.shape[1])) % 16
     if aligned and len(x) > 1 and len(bounds) <= _MOST_GROUPS and x.dtype is torch.bfloat16:
         found = F.grouped_mm(grad.mT, x, offs=bounds)[1:]  # the first group is the rows before any run
-        return torch.where(bounds.diff()[:, None, None] > 0, found, 0)
+        return found.masked_fill_(empty, 0)
     return torch.stack([grad[first:end].mT @ x[first:end] for first, end in pairwise(bounds.tolist())])
 
 
@@ -55,39 +68,47 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, projection: Projection, read: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, runs: _Runs, projection: Projection, read: bool
     ) -> Tensor:
-        ctx.save_for_backward(x, offsets)
-        ctx.projection = projection
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None)
+        ctx.projection, ctx.runs = projection, runs
         if not read:
             return x.new_empty(len(x), weight.shape[1])
         if projection.format is None:
-            return _multiply(x, weight, offsets, bias)
-        return run_backward(kernels.project, pipeline.project, x, offsets, projection)
+            return _multiply(x, weight, runs.bounds, bias)
+        return run_backward(kernels.project, pipeline.project, x, runs.bounds, projection)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, offsets), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        grad, bounds = grad.contiguous(), run_bounds(offsets, len(x))
+        (x,), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        grad, runs = grad.contiguous(), ctx.runs
         return (
-            _input_gradient(grad, bounds, ctx.projection) if for_x else None,
-            _weight_gradient(grad, x.contiguous(), bounds) if for_weight else None,
-            _weight_gradient(grad, grad.new_ones(len(x), 8), bounds)[..., 0] if for_bias else None,
+            _input_gradient(grad, runs.bounds, ctx.projection) if for_x else None,
+            _weight_gradient(grad, x.contiguous(), runs) if for_weight else None,
+            _weight_gradient(grad, grad.new_ones(len(x), 8), runs)[..., 0] if for_bias else None,
             None, None, None,
         )  # fmt: skip
 
 
-def project(x: Tensor, offsets: Tensor, projection: Projection, read: bool = False) -> Tensor:
+def _project(x: Tensor, runs: _Runs, projection: Projection, read: bool = True) -> Tensor:
     """Unless the values are `read`, the result serves only to be differentiated."""
-    stored = projection._replace(bias=None).tensors().values()
-    if projection.format is not None and any(tensor.requires_grad for tensor in stored):  # such as its scales
-        return pipeline.project(x, offsets, projection)
-    result: Tensor = _Product.apply(x, projection.weight, projection.bias, offsets, projection, read)
+    if projection.format and any(each.requires_grad for each in projection._replace(bias=None).tensors().values()):
+        return pipeline.project(x, runs.bounds, projection)  # its scales learn
+    result: Tensor = _Product.apply(x, projection.weight, projection.bias, runs, projection, read)
     return result
+
+
+def project(x: Tensor, offsets: Tensor, projection: Projection) -> Tensor:
+    return _project(x, _runs(run_bounds(offsets, len(x))), projection, read=False)
 
 
 def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, gather: Tensor | None) -> Tensor:
     return project(x if gather is None else take_rows(x, gather), offsets, Projection(weight, bias=bias))
+
+
+def _dense(factor: Tensor, like: Tensor) -> Tensor:
+    """In one copy at most: `to` alone keeps the strides of a tensor that has the dtype."""
+    return factor.to(like, memory_format=torch.contiguous_format).contiguous()
 
 
 def add_low_rank(
@@ -99,20 +120,24 @@ def add_low_rank(
     a, b, scale, _ = low_rank
     if spare := -a.shape[1] % _RANK_STEP:
         a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
-    share = multiply(multiply(x, a.to(x).contiguous()), b.to(x).contiguous())
+    share = multiply(multiply(x, _dense(a, x)), _dense(b, x))
     return pipeline.add_low_rank(y, share, low_rank, interleaved, scale)
 
 
-def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
+def _ffn(x: Tensor, runs: _Runs, experts: ExpertWeights, activation: Activation) -> Tensor:
     def multiply(rows: Tensor, weight: Tensor) -> Tensor:
-        return project(rows, offsets, Projection(weight), read=True)
+        return _project(rows, runs, Projection(weight))
 
     def adapted(rows: Tensor, projection: Projection) -> Tensor:
-        y = project(rows, offsets, projection._replace(low_rank=None), read=True)
+        y = _project(rows, runs, projection._replace(low_rank=None))
         return add_low_rank(y, rows, projection.low_rank, projection.interleaved, multiply)
 
     gate_up, down = experts
     return adapted(reference.activate(adapted(x, gate_up), activation, gate_up.interleaved), down)
+
+
+def ffn(x: Tensor, offsets: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
+    return _ffn(x, _runs(run_bounds(offsets, len(x))), experts, activation)
 
 
 class _Gather(torch.autograd.Function):
@@ -131,15 +156,15 @@ class _Gather(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
-    """Its result serves only to be differentiated."""
-
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, weights: Tensor, slots: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(outputs, weights, slots, tokens, rows)
-        return outputs.new_empty(len(rows), outputs.shape[1])
+        return run_backward(kernels.combine, reference.combine, outputs, rows, weights, None, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            refuse_second_derivative(ctx)
         (outputs, weights, slots, tokens, rows), (for_outputs, for_weights, *_) = (
             ctx.saved_tensors,
             ctx.needs_input_grad,
@@ -156,6 +181,6 @@ def routed(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, acti
     offsets, slots, rows = run_backward(kernels.dispatch, reference.dispatch, ids, len(experts.down.weight))
     slots = slots.clamp(min=0)  # no product reads the rows past the last run
     tokens = slots // ids.shape[1]
-    outputs = ffn(_Gather.apply(x, tokens, rows), offsets, experts, activation)
+    outputs = _ffn(_Gather.apply(x, tokens, rows), _runs(offsets), experts, activation)
     result: Tensor = _Combine.apply(outputs, weights, slots, tokens, rows)
     return result

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import Activation, quantize
-from moe_layer.errors import InputError
+from moe_layer.errors import InputError, UnsupportedError
 from moe_layer.formats import Fp8Block, Int4
 from moe_layer.kernels import planner
 from moe_layer.ops import fused
@@ -185,13 +185,21 @@ def test_with_an_expert_cache(device, format, slots):
         cases.assert_close(resident.experts.format, y, expected(resident.experts, low_ranks, *given))
 
 
+@pytest.mark.parametrize("batch_invariant", [False, True], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("format", [None, "mxfp4"])
-def test_gradients(device, format):
+def test_gradients(device, format, batch_invariant):
     layer = make(device, format, torch.float32 if device == "cpu" else torch.bfloat16)
     low_ranks = make_low_ranks(layer.experts._weights(), (5, 16), torch.float32, interleaved=bool(format))
     x, ids, weights = inputs(layer, 50)
     leaves = [each.requires_grad_() for each in (x, weights, *low_ranks.gate_up[:2], *low_ranks.down[:2])]
-    ys = (function(layer.experts, low_ranks, x, ids, weights) for function in (run, expected))
+    given = layer.experts, low_ranks, x, ids, weights
+    ids[1], ids[2, 1] = -1, EXPERTS
+    with pytest.raises(UnsupportedError, match="first derivatives only"):
+        torch.autograd.grad(run(*given, batch_invariant=batch_invariant).sum(), x, create_graph=True)[
+            0
+        ].sum().backward()
+    ys = run(*given, batch_invariant=batch_invariant), expected(*given)
+    oracle.assert_tokens_close(*ys)
     found, wanted = (torch.autograd.grad(y, leaves, x.detach().flip(0).to(y)) for y in ys)
     for ours, theirs in zip(found, wanted, strict=True):
         assert (ours - theirs).float().norm() < (1e-4 if device == "cpu" else 0.03) * theirs.float().norm()
