@@ -56,12 +56,12 @@ def _layer(format: str | None, tokens: int) -> dict[str, float]:
 def _steps(model: Any, ids: Tensor) -> tuple[float, Tensor]:
     """The milliseconds of a forward and a backward, and the gradients."""
     times = []
-    for _ in range(5):
+    for _ in range(15):
         model.zero_grad()
         start = harness.now_ms()
         model(ids, labels=ids).loss.backward()
         times.append(harness.now_ms() - start)
-    return round(median(times[2:]), 1), torch.cat([w.grad.flatten() for w in model.parameters() if w.requires_grad])
+    return round(median(times[5:]), 1), torch.cat([w.grad.flatten() for w in model.parameters() if w.requires_grad])
 
 
 def _train(format: str | None) -> dict[str, float]:
