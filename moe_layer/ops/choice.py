@@ -61,7 +61,8 @@ def lacks_adapter_kernels(dtype: torch.dtype, device: torch.device) -> bool:
         return False
     try:
         kernels.check_gemm(dtype)
-        jit.build([kernels.shrink_kernel(dtype, kernels.device_at(device.index)).spec])
+        index = torch.cuda.current_device() if device.index is None else device.index
+        jit.build([kernels.shrink_kernel(dtype, kernels.device_at(index)).spec])
     except (kernels.NotCovered, KernelError) as error:
         return isinstance(error, KernelError)
     return False
