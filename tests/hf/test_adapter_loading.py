@@ -133,6 +133,12 @@ def test_with_the_other_options(tmp_path, monkeypatch):
         load(tmp_path)
 
 
+def test_an_adapter_on_the_router_is_not_batch_invariant(tmp_path):
+    adapted(saved(tmp_path), target_parameters=["gate.weight"]).save_pretrained(tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="not batch-invariant"):
+        load(tmp_path, batch_invariant=True)
+
+
 def test_an_adapter_in_the_models_folder_drops_nothing(tmp_path):
     adapted(saved(tmp_path)).save_pretrained(folder := tmp_path / "model")
     tensors = copy.deepcopy(load_file(folder / ADAPTER_WEIGHTS))

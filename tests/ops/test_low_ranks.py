@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 
-from moe_layer import Activation, quantize
-from moe_layer.errors import InputError, UnsupportedError
+from moe_layer import Activation, jit, quantize
+from moe_layer.errors import InputError, KernelError, UnsupportedError
 from moe_layer.formats import Fp8Block, Int4
 from moe_layer.kernels import planner
 from moe_layer.ops import fused
+from moe_layer.ops.choice import lacks_adapter_kernels
 from moe_layer.weights import LowRanks
 from tests import oracle
 from tests.builders import (
@@ -230,6 +231,20 @@ def test_the_launches(card, tokens, ranks, launches):
     experts = (layer := make("cpu")).experts
     run(experts, make_low_ranks(experts._weights(), ranks), *inputs(layer, tokens))
     assert [name.removeprefix("moe_") for name, _ in card.launches] == launches.split()
+
+
+@pytest.mark.parametrize("place", ["cuda", "cuda:0"])
+def test_whether_a_build_lacks_the_kernels(card, place, monkeypatch):
+    def refuse(specs):
+        raise KernelError("not built")
+
+    monkeypatch.setenv("MOE_LAYER_NO_COMPILE", "1")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", [card].__getitem__)
+    assert not lacks_adapter_kernels(torch.bfloat16, torch.device(place))
+    monkeypatch.setattr(jit, "build", refuse)
+    assert lacks_adapter_kernels(torch.bfloat16, torch.device(place))
+    assert not lacks_adapter_kernels(torch.float32, torch.device(place))  # which takes plain torch anyway
 
 
 @pytest.mark.gpu
